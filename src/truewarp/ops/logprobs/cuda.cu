@@ -59,6 +59,8 @@ __device__ __forceinline__ Segment sum_segment(const Row<T>& logits, int64_t sta
 
 template <typename T, bool kEntropy>
 __global__ void __launch_bounds__(kMaxThreads) row_logprob(const __grid_constant__ Arguments<T> arguments) {
+  admit_next_kernel();
+  await_inputs();
   extern __shared__ Segment segments[];
   const int64_t row = blockIdx.x;
   const Row<T> logits = arguments.logits[row];

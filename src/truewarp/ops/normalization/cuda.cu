@@ -60,6 +60,8 @@ __device__ __forceinline__ Pack<T> scaled(const Pack<T>& pack, float scale, cons
 
 template <typename T, bool kResidual>
 __global__ void __launch_bounds__(kMaxThreads) normalize(const __grid_constant__ Arguments<T> arguments) {
+  admit_next_kernel();
+  await_inputs();
   const bool is_first = kResidual || blockIdx.x < arguments.first_job_blocks;
   const Job<T>& job = arguments.jobs[is_first ? 0 : 1];
   const int64_t block = is_first ? blockIdx.x : blockIdx.x - arguments.first_job_blocks;

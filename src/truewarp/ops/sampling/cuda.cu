@@ -91,6 +91,8 @@ __device__ void write_probs(const Kept<T>& kept, const Row<float>& probs) {
 template <typename T>
 __global__ void __launch_bounds__(kSamplerThreads)
     sample_row(const __grid_constant__ Arguments<T> arguments) {
+  admit_next_kernel();
+  await_inputs();
   __shared__ typename Selector<T>::Shared shared;
   const int64_t row = blockIdx.x;
   const Row<T> logits = arguments.logits[row];

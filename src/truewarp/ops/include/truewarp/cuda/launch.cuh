@@ -5,8 +5,11 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "truewarp/cuda/hip.cuh"
+#include "truewarp/cuda/overlap.cuh"
 #include "truewarp/cuda/packs.cuh"
 
 namespace truewarp {
@@ -36,17 +39,51 @@ inline int power_of_two_for(int64_t count, int limit) {
   return power;
 }
 
-// Runs `kernel(arguments)` where `tensor` lives. An empty grid launches nothing.
+inline int multiprocessors(Tensor tensor) {
+  int count;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, tensor.device().device_id));
+  return count;
+}
+
+#ifndef __HIPCC__
+// Readies `kernel` on the current device, and says whether its code there is for Hopper or later. That
+// depends on the build as well as the device, because the driver also runs code for older targets.
+inline bool prepare(const void* kernel, int device) {
+  thread_local std::map<std::pair<const void*, int>, bool> prepared;
+  if (const auto found = prepared.find({kernel, device}); found != prepared.end()) return found->second;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  int shared_limit;
+  check(cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_limit - static_cast<int>(attributes.sharedSizeBytes)));
+  return prepared[{kernel, device}] = attributes.ptxVersion >= 90;
+}
+#endif
+
+// Runs `kernel(arguments)` where `tensor` lives. An empty grid launches nothing. The kernel must keep the
+// rule in overlap.cuh. A `cluster` of several blocks along x needs Hopper or later.
 template <typename Arguments>
-void launch(void (*kernel)(Arguments), Tensor tensor, dim3 blocks, dim3 threads, Arguments arguments,
-            size_t shared_bytes = 0) {
+void launch(void (*kernel)(Arguments), Tensor tensor, dim3 blocks, dim3 threads, const Arguments& arguments,
+            size_t shared_bytes = 0, [[maybe_unused]] unsigned cluster = 1) {
   if (blocks.x == 0 || blocks.y == 0) return;
   const DLDevice device = tensor.device();
   const DeviceGuard guard(device.device_id);
   const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(device.device_type, device.device_id));
-  void* pointers[] = {&arguments};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, pointers, shared_bytes,
-                         stream));
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  void* pointers[] = {const_cast<Arguments*>(&arguments)};
+#ifdef __HIPCC__
+  check(cudaLaunchKernel(function, blocks, threads, pointers, shared_bytes, stream));
+#else
+  cudaLaunchAttribute attributes[2];
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster, 1, 1};
+  const unsigned used = !prepare(function, device.device_id) ? 0 : cluster > 1 ? 2 : 1;
+  const cudaLaunchConfig_t configuration{blocks, threads, shared_bytes, stream, attributes, used};
+  check(cudaLaunchKernelExC(&configuration, function, pointers));
+#endif
 }
 
 constexpr int kPackThreads = 256;
@@ -62,6 +99,8 @@ __global__ void __launch_bounds__(kPackThreads) each_pack(const __grid_constant_
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t column =
       ((int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * blockDim.x + threadIdx.x) * kPackSize;
+  admit_next_kernel();
+  await_inputs();
   if (row < grid.rows && column < grid.width) grid.work(row, column);
 }
 
