@@ -35,6 +35,9 @@ class Operator:
     takes the inputs and returns the outputs. An operator that is `in_place` updates only a part of its
     outputs, so its reference is called like a kernel.
 
+    `hopper` names a native function that only Hopper's library has. There it is offered each call
+    before the launcher, and returns whether it took it.
+
     `inputs` and `outputs` are written as in a torch schema. An optional output that is None is skipped.
     """
 
@@ -46,6 +49,7 @@ class Operator:
         outputs: str,
         reference: Callable[..., Any],
         triton: str | None = None,
+        hopper: str | None = None,
         differentiable: bool = True,
         in_place: bool = False,
     ) -> None:
@@ -53,6 +57,7 @@ class Operator:
         self.reference = reference
         self.differentiable = differentiable
         self._triton = triton
+        self._hopper = hopper
         self._in_place = in_place
         self._input_count = inputs.count(",") + 1
         self._kernels: dict[torch.device, Callable[..., None]] = {}
@@ -102,6 +107,8 @@ class Operator:
             return self._run_reference
         if self._triton and device.type == "cuda":
             kernel = functools.partial(_launch_on, device, pkgutil.resolve_name(self._triton))
+            if self._hopper and hasattr(library, self._hopper):
+                kernel = functools.partial(_offer, getattr(library, self._hopper), kernel)
         else:
             kernel = getattr(library, self.name)
         self._kernels[device] = kernel
@@ -162,6 +169,11 @@ def _register(name: str, signature: str, run: Callable[..., Any], describe: Call
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"truewarp::{name}", describe, lib=_LIBRARY)
     return getattr(torch.ops.truewarp, name).default
+
+
+def _offer(first: Callable[..., bool], otherwise: Callable[..., None], *arguments: Any) -> None:
+    if not first(*arguments):
+        otherwise(*arguments)
 
 
 def _launch_on(device: torch.device, launcher: Callable[..., None], *arguments: Any) -> None:
