@@ -58,9 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     from truewarp.bench import session
+    from truewarp.ops.devices import choose_device
     from truewarp.ops.verification import machine, trials
 
-    device = machine.choose_device(arguments.device)
+    device = choose_device(arguments.device)
     jobs = session.choose_jobs(device, arguments.filters, arguments.model)
     if arguments.list:
         print(plain("\n".join(job.name for job in jobs)))

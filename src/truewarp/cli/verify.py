@@ -72,13 +72,14 @@ def _as_json(outcome: "Outcome") -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from truewarp.ops.devices import choose_device
     from truewarp.ops.verification import machine, trials
 
     names = arguments.op or list(trials.suites())
     for name in names:
         if name not in trials.suites():
             raise InputError(f"there is no operator {name!r}; there are {', '.join(trials.suites())}")
-    device = machine.choose_device(arguments.device)
+    device = choose_device(arguments.device)
     trials.require_kernels(device)
 
     chosen = [trial for trial in trials.trials(device) if trial.suite.name in names]

@@ -12,6 +12,7 @@ from truewarp.models.files import VOCABULARY_FILES, Checkpoint, summary
 from truewarp.models.inputs import is_integer
 from truewarp.models.weights import StoredWeights
 from truewarp.ops.checks import FLOATS
+from truewarp.ops.devices import choose_device
 
 
 def load_model(
@@ -36,20 +37,6 @@ def load_model(
         return _load(Checkpoint(name_or_folder, revision), device, dtype)
     except InputError as error:
         raise InputError(f"cannot load {name_or_folder}: {error}") from error.__cause__
-
-
-def choose_device(requested: torch.device | str | None) -> torch.device:
-    if requested is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(requested)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"device must be cpu, cuda or cuda:N, not {requested!r}")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")
-    return device
 
 
 def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Decoder:

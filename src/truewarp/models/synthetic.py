@@ -7,8 +7,8 @@ import torch
 
 from truewarp.models.config import ACTIVATIONS, DecoderConfig
 from truewarp.models.decoder import Decoder
-from truewarp.models.loading import choose_device
 from truewarp.models.weights import EMBEDDING, HEAD, named_tensors
+from truewarp.ops.devices import choose_device
 
 QWEN3_0_6B = DecoderConfig(
     vocab_size=151936,

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from truewarp.errors import InputError
 from truewarp.models.decoder import Decoder
 from truewarp.models.inputs import is_list
-from truewarp.models.loading import choose_device
 from truewarp.models.text import Prompt, encode
 from truewarp.ops.checks import FLOATS
+from truewarp.ops.devices import choose_device
 from truewarp.rollout.pages import PagePool, default_pages, pages_for
 from truewarp.rollout.request import Completion, FinishReason, Request, Sample
 from truewarp.rollout.runner import Runner

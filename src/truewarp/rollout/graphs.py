@@ -1,12 +1,12 @@
 """CUDA graphs of the decode step, one for each of a few batch sizes."""
 
-import gc
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from truewarp.rollout.batch import Batch
+from truewarp.rollout.capture import capture
 
 
 def bucket(rows: int, max_batch: int) -> int:
@@ -47,17 +47,8 @@ class DecodeGraphs:
         compute()
         # The graphs can share scratch memory in any order, because none leaves a result in it.
         pool = next(iter(self._graphs.values())).pool() if self._graphs else None
-        graph = torch.cuda.CUDAGraph()
-        # Collecting another engine's graphs in the middle of a capture would invalidate it.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
-                compute()
-        finally:
-            if collecting:
-                gc.enable()
-        return graph
+        with torch.cuda.stream(self._stream):
+            return capture(compute, pool=pool)
 
 
 def _addresses(module: nn.Module) -> list[int]:

@@ -1,4 +1,4 @@
-"""Choosing the device to measure, and naming it in a report."""
+"""Naming a device and its software in a report."""
 
 import platform
 import re
@@ -6,21 +6,6 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
-
-from truewarp.errors import InputError
-
-
-def choose_device(name: str | None) -> torch.device:
-    """Return the device that a user named, or by default the GPU if there is one."""
-    if name == "cpu" or (name is None and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    named = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", "cuda" if name is None else name)
-    if not named:
-        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
-    index, count = int(named[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise InputError(f"there is no device {name}: torch {torch.__version__} sees {count} CUDA devices")
-    return torch.device("cuda", index)
 
 
 def _processor() -> str:
