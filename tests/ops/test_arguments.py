@@ -49,6 +49,15 @@ def test_out_may_be_the_input(trial):
     assert difference(_tensors(call)[:1], expected[:1]) is None
 
 
+@pytest.mark.trials(where=lambda trial: trial.suite.name == "rope_write_kv" and trial.case.small)
+def test_fused_rope_may_overwrite_q_and_leaves_k_alone(trial):
+    call = trial.call()
+    expected, k = call(), call["k"].clone()
+    outputs = call(out=call["q"])
+    assert outputs[0] is call["q"]
+    assert difference((*outputs, call["k"]), (*expected, k)) is None
+
+
 @takes_out
 def test_inputs_are_left_alone(typical):
     call = typical.call()
@@ -59,9 +68,10 @@ def test_inputs_are_left_alone(typical):
 
 def test_an_empty_batch_gives_empty_results(typical):
     call, usual = typical.call(**typical.suite.empty), typical.call()()
-    for output, full in zip(call(), usual, strict=True):
+    returned = len(usual) - len(typical.suite.writes)
+    for index, (output, full) in enumerate(zip(call(), usual, strict=True)):
         assert (output.shape[1:], output.dtype) == (full.shape[1:], full.dtype)
-        assert output.isnan().all() if typical.suite.writes else len(output) == 0
+        assert len(output) == 0 if index < returned else output.isnan().all()
 
 
 @pytest.mark.trials(where=lambda trial: trial.suite.per_row and trial.suite.name not in ("rope", "sample"))
@@ -75,8 +85,9 @@ def test_leading_dimensions_are_only_more_rows(typical):
 
 @pytest.mark.trials(
     where=lambda trial: (
-        trial.suite.name
-        in ("embedding", "rope", "write_kv", "attention", "paged_attention", "sample", "token_logprobs")
+        trial.suite.writes
+        or trial.suite.name
+        in ("embedding", "rope", "attention", "paged_attention", "sample", "token_logprobs")
     )
 )
 def test_int32_and_int64_indices_agree(typical):
@@ -85,7 +96,7 @@ def test_int32_and_int64_indices_agree(typical):
     assert difference(narrow(), wide()) is None
 
 
-@pytest.mark.trials(where=lambda trial: trial.suite.name in ("write_kv", "paged_attention"))
+@pytest.mark.trials(where=lambda trial: trial.suite.writes or trial.suite.name == "paged_attention")
 def test_caches_may_have_any_stride_order(typical):
     call = typical.call()
     expected, orders = call(), list(itertools.permutations(range(4)))

@@ -12,6 +12,7 @@ _INDEX = {
     "embedding": "tokens",
     "rope": "positions",
     "write_kv": "slots",
+    "rope_write_kv": "slots",
     "token_logprobs": "tokens",
     "sample": "positions",
     "paged_attention": "page_table",

@@ -6,7 +6,7 @@ cases that tests, `truewarp verify` and `truewarp bench` share.
 
 from truewarp.ops.activation import gated_activation, gelu
 from truewarp.ops.gemm import linear
-from truewarp.ops.kv_cache import write_kv
+from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.logprobs import token_logprobs
 from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
@@ -25,6 +25,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_table",
+    "rope_write_kv",
     "sample",
     "token_logprobs",
     "write_kv",

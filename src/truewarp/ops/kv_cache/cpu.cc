@@ -1,3 +1,5 @@
+#include "../normalization/normalize.h"
+#include "../rotary/rotate.h"
 #include "truewarp/cpu/memory.h"
 #include "truewarp/cpu/pages.h"
 #include "truewarp/cpu/threads.h"
@@ -24,8 +26,45 @@ void write_kv(Tensor k, Tensor v, Tensor slots, Tensor k_cache, Tensor v_cache) 
   });
 }
 
+// A head is normalised into its place in the output or the cache, and rotated there.
+void rope_write_kv(Tensor q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor slots,
+                   MaybeTensor q_weight, MaybeTensor k_weight, double eps, bool interleaved, Tensor q_out,
+                   Tensor k_cache, Tensor v_cache) {
+  const int64_t q_heads = q.size(1), kv_heads = k.size(1);
+  const int64_t page_size = k_cache.size(1), capacity = k_cache.size(0) * page_size;
+  const Indices position_of(positions), slot_of(slots);
+  const Rows<const float> table(cos_sin);
+  switch_float(q, [&](auto element) {
+    using T = decltype(element);
+    const Rows<const T> queries(q), keys(k), values(v), q_weights(q_weight), k_weights(k_weight);
+    const Rows<T> outputs(q_out);
+    const Pages<T> key_pages(k_cache), value_pages(v_cache);
+    parallel_for(q.size(0), 4 * (q_heads + kv_heads) * queries.width(), [&](int64_t token) {
+      const Row<const float> angles = angles_at(table, position_of[token]);
+      const auto prepare = [&](Row<const T> x, const Rows<const T>& weights, int64_t head, Row<T> out) {
+        if (weights) {
+          normalize(x, weights[head % weights.count()], eps, 0.0f, out);
+          x = {out.data, out.width, out.step, out.aligned};
+        }
+        rotate(x, angles, interleaved, out);
+      };
+      for (int64_t head = 0; head < q_heads; ++head) {
+        prepare(queries[token * q_heads + head], q_weights, head, outputs[token * q_heads + head]);
+      }
+      const int64_t slot = slot_of[token];
+      if (slot < 0 || slot >= capacity) return;
+      const int64_t page = slot / page_size, place = slot % page_size;
+      for (int64_t head = 0; head < kv_heads; ++head) {
+        prepare(keys[token * kv_heads + head], k_weights, head, key_pages.row(page, place, head));
+        copy(values[token * kv_heads + head], value_pages.row(page, place, head));
+      }
+    });
+  });
+}
+
 }  // namespace
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(write_kv, write_kv);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rope_write_kv, rope_write_kv);
 
 }  // namespace truewarp

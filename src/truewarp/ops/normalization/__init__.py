@@ -24,9 +24,9 @@ _ADD_RMS_NORM = Operator(
 )
 
 
-def _check_weight(weight: Any, x: Tensor) -> None:
+def check_weight(name: str, weight: Any, x: Tensor) -> None:
     per_head = x.dim() > 2 and isinstance(weight, Tensor) and weight.dim() == 2
-    check_like("weight", weight, x.shape[-2:] if per_head else x.shape[-1:], x)
+    check_like(name, weight, x.shape[-2:] if per_head else x.shape[-1:], x)
 
 
 def _check_settings(eps: float, weight_offset: float) -> tuple[float, float]:
@@ -54,10 +54,10 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, weight_offset: float = 0
     weight, second_weight = check_pair("weight", weight) if paired else (weight, None)
     first_out, second_out = check_pair("out", out) if paired else (out, None)
     check_tensor("x", x, ("...", "width"), FLOATS)
-    _check_weight(weight, x)
+    check_weight("weight", weight, x)
     if paired:
         check_like("x[1]", second, ("...", "width"), x)
-        _check_weight(second_weight, second)
+        check_weight("weight", second_weight, second)
         first_out = result_like(first_out, x, apart_from=(second,))
         second_out = result_like(second_out, second, apart_from=(x, first_out))
     else:
@@ -82,7 +82,7 @@ def add_rms_norm(
     """
     check_tensor("x", x, ("...", "width"), FLOATS)
     check_like("residual", residual, x.shape, x)
-    _check_weight(weight, x)
+    check_weight("weight", weight, x)
     normed, total = check_pair("out", out)
     normed = result_like(normed, x)
     total = result_like(total, x, apart_from=(normed,))

@@ -1,22 +1,8 @@
-// One function normalises a row for both operators, so the fused one has the bits of its two steps.
-#include "truewarp/cpu/arithmetic.h"
+#include "normalize.h"
 #include "truewarp/cpu/threads.h"
 
 namespace truewarp {
 namespace {
-
-template <typename T>
-void normalize(Row<const T> x, Row<const T> weight, double eps, float weight_offset, Row<T> out) {
-  LongSum squares;
-  for (int64_t column = 0; column < x.width; column += kLanes) {
-    const Floats value = load(x, column);
-    squares.add(value * value);
-  }
-  const float scale = 1 / std::sqrt(squares.total() / x.width + eps);
-  for (int64_t column = 0; column < x.width; column += kLanes) {
-    store(out, column, load(x, column) * scale * (load(weight, column) + weight_offset));
-  }
-}
 
 void normalize_rows(Tensor x, Tensor weight, double eps, double weight_offset, Tensor out) {
   switch_float(x, [&](auto element) {

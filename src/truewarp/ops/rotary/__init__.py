@@ -16,6 +16,18 @@ _ROPE = Operator(
 )
 
 
+def check_rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
+    tokens, _, dim = q.shape
+    check_like("k", k, (tokens, "heads", dim), q)
+    check_tensor("positions", positions, (tokens,), INDICES, q.device)
+    check_tensor("cos_sin", cos_sin, ("positions", "rotary"), (torch.float32,), q.device)
+    if cos_sin.shape[1] % 2 or not 0 < cos_sin.shape[1] <= dim or not cos_sin.shape[0]:
+        raise ValueError(
+            f"cos_sin needs a row, and an even width from 2 to {dim}; it is {list(cos_sin.shape)}"
+        )
+
+
 def rope(
     q: Tensor,
     k: Tensor,
@@ -31,15 +43,7 @@ def rope(
     `rope_table`. Channel i pairs with i + rotary/2, or with its neighbour if `interleaved`. Channels
     past `rotary` are copied. A position outside the table gives NaN. `out` may be `(q, k)`.
     """
-    check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
-    tokens, _, dim = q.shape
-    check_like("k", k, (tokens, "heads", dim), q)
-    check_tensor("positions", positions, (tokens,), INDICES, q.device)
-    check_tensor("cos_sin", cos_sin, ("positions", "rotary"), (torch.float32,), q.device)
-    if cos_sin.shape[1] % 2 or not 0 < cos_sin.shape[1] <= dim or not cos_sin.shape[0]:
-        raise ValueError(
-            f"cos_sin needs a row, and an even width from 2 to {dim}; it is {list(cos_sin.shape)}"
-        )
+    check_rope(q, k, positions, cos_sin)
     q_out, k_out = check_pair("out", out)
     q_out = result_like(q_out, q, apart_from=(k,))
     k_out = result_like(k_out, k, apart_from=(q, q_out))

@@ -16,17 +16,25 @@ from truewarp.ops.verification.views import map_tensors
 ALLOWANCE = 2.0
 
 
+def _in_float64(values: Sequence[Any]) -> Any:
+    return map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, (*values,))
+
+
 def _reference_in_float64(operator: Operator, inputs: Sequence[Any], outputs: Sequence[Any], **_: Any) -> Any:
-    wide = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, (*inputs,))
-    values = operator.reference(*wide)
+    values = operator.reference(*_in_float64(inputs))
     return values if isinstance(values, tuple) else (values,)
 
 
 def exact(call: Call) -> Outputs:
     """Return the reference's outputs in float64."""
-    if call.suite.writes:
-        return plain(call)  # A copy rounds nothing.
     # The public functions refuse float64, so the inputs are widened after their checks.
+    if call.suite.writes:
+        with mock.patch.object(Operator, "__call__", autospec=True) as dispatched:
+            call.suite.function(**call.arguments)
+        operator, inputs, outputs = dispatched.call_args.args
+        outputs = _in_float64(outputs)
+        operator.reference(*_in_float64(inputs), *outputs)
+        return outputs
     with mock.patch.object(Operator, "__call__", _reference_in_float64):
         return call.invoke()
 

@@ -86,7 +86,7 @@ class Suite:
     per_row: Sequence[str] = ()
     # The arguments that `out` may be.
     in_place: Sequence[str] = ()
-    # The arguments that the operator changes, which then count as its outputs.
+    # The arguments that the operator changes, which count as outputs after any that it returns.
     writes: Sequence[str] = ()
     # The parameters of an empty batch.
     empty: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"rows": 0})
@@ -134,9 +134,8 @@ class Call:
     def invoke(self, function: Callable[..., Any] | None = None) -> Outputs:
         """Call the operator, or `function` in its place, and do nothing else."""
         returned = (function or self.suite.function)(**self.arguments)
-        if self.suite.writes:
-            return tuple(self[name] for name in self.suite.writes)
-        return (returned,) if isinstance(returned, Tensor) else tuple(returned)
+        results = (returned,) if isinstance(returned, Tensor) else returned or ()
+        return (*results, *(self[name] for name in self.suite.writes))
 
     def fresh(self) -> "Call":
         """Return this call with its own copies of the arguments that it changes."""

@@ -1,0 +1,21 @@
+// One function normalises a row for every operator, so a fused one has the bits of its separate steps.
+#pragma once
+
+#include "truewarp/cpu/arithmetic.h"
+
+namespace truewarp {
+
+template <typename T>
+void normalize(Row<const T> x, Row<const T> weight, double eps, float weight_offset, Row<T> out) {
+  LongSum squares;
+  for (int64_t column = 0; column < x.width; column += kLanes) {
+    const Floats value = load(x, column);
+    squares.add(value * value);
+  }
+  const float scale = 1 / std::sqrt(squares.total() / x.width + eps);
+  for (int64_t column = 0; column < x.width; column += kLanes) {
+    store(out, column, load(x, column) * scale * (load(weight, column) + weight_offset));
+  }
+}
+
+}  // namespace truewarp
