@@ -4,6 +4,7 @@ import functools
 import os
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -42,6 +43,16 @@ def large_decoder(name, device):
     if name == "real":
         return truewarp.load_model(REAL_MODEL, device=device)
     return random_decoder(QWEN3_0_6B, device=device)
+
+
+def as_on_a_gpu(engine):
+    """Make an engine on a CPU launch a step ahead, and pad its steps to the shapes of graphs."""
+    if engine.model.device.type == "cpu":
+        engine._steps_in_flight = 2
+        engine._runner.graphs = SimpleNamespace(
+            drop_if_stale=lambda: False, run=lambda shape, compute: compute(shape)
+        )
+    return engine
 
 
 def random_prompts(lengths, vocab_size=TINY.vocab_size, seed=0):

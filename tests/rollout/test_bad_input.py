@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import byte_tokenizer, random_prompts, tiny_decoder
+from tiny_models import as_on_a_gpu, byte_tokenizer, random_prompts, tiny_decoder
 
 from truewarp import Engine, Sampling, rollout
 from truewarp.errors import InputError
@@ -132,7 +132,7 @@ def test_a_model_that_changed_dtype_is_refused_until_it_changes_back():
 
 
 def test_logits_that_are_not_finite_fail_that_request_alone(device):
-    engine = Engine(tiny_decoder(device), max_batch=4)
+    engine = as_on_a_gpu(Engine(tiny_decoder(device), max_batch=4))
     each = [Sampling(max_tokens=6, seed=seed) for seed in range(3)]
     healthy = engine.generate(PROMPTS, each)
     elsewhere = {*itertools.chain(*PROMPTS), *healthy[0].tokens, *healthy[2].tokens}
@@ -168,7 +168,7 @@ def test_an_exception_in_the_forward_loses_no_request(model, expected):
 def interrupt_at(line_count):
     """Return a trace function that raises as Ctrl-C would, before the given line of the bookkeeping."""
     folder, lines = Path(rollout.__file__).parent, itertools.count()
-    files = {str(folder / f"{name}.py") for name in ("engine", "scheduler", "pages", "request")}
+    files = {str(folder / f"{name}.py") for name in ("engine", "scheduler", "pages", "request", "draws")}
 
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in files:
@@ -180,12 +180,14 @@ def interrupt_at(line_count):
     return trace
 
 
-def test_ctrl_c_at_any_line_of_generate_loses_nothing():
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_ctrl_c_at_any_line_of_generate_loses_nothing(steps_in_flight):
     model, short = tiny_decoder(layers=1), Sampling(max_tokens=3, seed=0)
     expected = Engine(model).generate(PROMPTS, short)
     for line_count in itertools.count():
         # Few enough pages for a preemption, so that every path of the scheduler is interrupted.
         engine = Engine(model, page_size=1, pages=11, prefill_chunk=4)
+        engine._steps_in_flight = steps_in_flight
         earlier = engine.add(PROMPTS[0], short)
         tracer = sys.gettrace()
         sys.settrace(interrupt_at(line_count))

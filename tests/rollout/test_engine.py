@@ -2,13 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tiny_models import END, START, TINY, byte_tokenizer, random_prompts, tiny_decoder
 
 from truewarp import Engine, Sampling
 from truewarp.rollout.check import count_mismatches
-from truewarp.rollout.pages import default_pages, pages_for
+from truewarp.rollout.pages import default_pages
 
 PROMPTS, SAMPLING = random_prompts([5, 20, 1]), Sampling(max_tokens=8, seed=3)
 
@@ -28,44 +26,6 @@ def drain(engine):
     while engine.pending:
         finished += engine.step()
     return finished
-
-
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(
-    requests=st.lists(
-        st.tuples(st.integers(1, 40), st.integers(1, 12), st.integers(0, 3)), min_size=1, max_size=8
-    ),
-    max_batch=st.integers(1, 8),
-    page_size=st.integers(1, 9),
-    prefill_chunk=st.integers(1, 50),
-    spare_pages=st.integers(0, 10),
-)
-def test_any_schedule_gives_the_same_results_within_its_limits(
-    model, engine, requests, max_batch, page_size, prefill_chunk, spare_pages
-):
-    prompts = random_prompts([length for length, _, _ in requests])
-    each = [Sampling(max_tokens=count, seed=seed) for seed, (_, count, _) in enumerate(requests)]
-    pages = spare_pages + max(pages_for(length + count - 1, page_size) for length, count, _ in requests)
-    tight = Engine(model, max_batch=max_batch, page_size=page_size, pages=pages, prefill_chunk=prefill_chunk)
-    run = tight._runner.run
-
-    def checked_run(schedule):
-        assert len(schedule) <= max_batch
-        assert sum(count for _, count in schedule if count > 1) <= prefill_chunk
-        owned = [page for sample in tight._scheduler.running for page in sample.pages]
-        assert len(set(owned)) == len(owned) == pages - tight._scheduler.pool.free
-        return run(schedule)
-
-    tight._runner.run = checked_run
-    tight._runner.cache.fill_(torch.nan)
-    added = []
-    for prompt, sampling, (_, _, steps_before_the_next) in zip(prompts, each, requests, strict=True):
-        added.append(tight.add(prompt, sampling))
-        for _ in range(steps_before_the_next):
-            tight.step()
-    drain(tight)
-    assert [request.completions[0] for request in added] == engine.generate(prompts, each)
-    assert tight._scheduler.pool.free == pages
 
 
 def test_n_samples_come_in_order_and_derive_from_the_seed_and_their_index(engine):

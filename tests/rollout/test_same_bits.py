@@ -136,8 +136,11 @@ def test_with_graphs_captured_ahead(workload):
     engine = workload.engine()
     engine.warmup()
     if workload.model.device.type == "cuda":
-        assert sorted(engine._runner.graphs._graphs) == [1, 2, 4, 8, 16, 32, 64]
+        captured = set(engine._runner.graphs._graphs)
+        assert sorted(shape.rows for shape in captured if shape.max_seqlen_q == 1) == [1, 2, 4, 8, 16, 32, 64]
     workload.assert_same(engine, range(64))
+    if workload.model.device.type == "cuda":
+        assert set(engine._runner.graphs._graphs) == captured
 
 
 def test_perturbing_one_cached_key_makes_the_comparison_fail(workload):

@@ -14,8 +14,9 @@ from truewarp.errors import InputError
 from truewarp.models.config import DecoderConfig
 from truewarp.models.inputs import check_temperature, is_list, token_list
 
-# (layer index, q, k, v) -> attention output. Where keys come from is all that a caller decides.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# (layer, q, k, v) -> attention output. q and k are as projected, because a rollout norms and rotates them
+# in the kernel that writes its cache. That, and where keys come from, is all that a caller decides.
+Attend = Callable[["Layer", Tensor, Tensor, Tensor], Tensor]
 
 # `logprobs` holds at most this many fp32 logits (256 MiB) at once.
 _LOGITS_PER_CHUNK = 2**26
@@ -47,8 +48,12 @@ class Layer(nn.Module):
         self.down = new(hidden, intermediate)
         self.down_bias = new(hidden) if config.mlp_bias else None
 
+    @property
+    def qk_norms(self) -> tuple[Tensor, Tensor] | None:
+        return None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
+
     def forward(
-        self, x: Tensor, residual: Tensor | None, positions: Tensor, cos_sin: Tensor, attend: Attend
+        self, x: Tensor, residual: Tensor | None, attend: Attend, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return the MLP's output and the residual stream. The next norm adds them as it reads them."""
         config, eps = self.config, self.config.norm_eps
@@ -58,10 +63,10 @@ class Layer(nn.Module):
             x, residual = ops.add_rms_norm(x, residual, self.attention_norm, eps)
         heads = torch.unflatten(ops.linear(x, self.qkv, self.qkv_bias), 1, (-1, config.head_dim))
         q, k, v = heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), dim=1)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = ops.rms_norm((q, k), (self.q_norm, self.k_norm), eps)
-        q, k = ops.rope(q, k, positions, cos_sin)
-        x = ops.linear(attend(self.index, q, k, v).flatten(1), self.output, self.output_bias)
+        x = attend(self, q, k, v).flatten(1)
+        if wanted is not None:
+            x, residual = ops.embedding(wanted, x), ops.embedding(wanted, residual)
+        x = ops.linear(x, self.output, self.output_bias)
 
         x, residual = ops.add_rms_norm(x, residual, self.mlp_norm, eps)
         x = ops.gated_activation(ops.linear(x, self.gate_up, self.gate_up_bias), kind=config.activation)
@@ -101,12 +106,16 @@ class Decoder(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.embedding.dtype
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Return the final hidden states [T, hidden] of packed `tokens` [T] at `positions` [T]."""
-        cos_sin = self.rope_bits.view(torch.float32)
+    @property
+    def cos_sin(self) -> Tensor:
+        return self.rope_bits.view(torch.float32)
+
+    def forward(self, tokens: Tensor, attend: Attend, *, wanted: Tensor | None = None) -> Tensor:
+        """Return the final hidden states [T, hidden] of packed `tokens` [T], or only their rows `wanted`."""
         x, residual = ops.embedding(tokens, self.embedding), None
-        for layer in self.layers:
-            x, residual = layer(x, residual, positions, cos_sin, attend)
+        for depth, layer in enumerate(self.layers, 1):
+            # Once the last layer has its keys and values, no row depends on another.
+            x, residual = layer(x, residual, attend, wanted if depth == len(self.layers) else None)
         assert residual is not None
         return ops.add_rms_norm(x, residual, self.norm, self.config.norm_eps)[0]
 
@@ -137,16 +146,19 @@ class Decoder(nn.Module):
         lengths = [len(row) - 1 for row in rows]
         indices = partial(torch.tensor, dtype=torch.int32, device=self.device)
         bounds, longest = indices([0, *accumulate(lengths)]), max(lengths)
+        positions = indices([position for length in lengths for position in range(length)])
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if layer.qk_norms:
+                q, k = ops.rms_norm((q, k), layer.qk_norms, self.config.norm_eps)
+            q, k = ops.rope(q, k, positions, self.cos_sin)
             return ops.attention(q, k, v, bounds, bounds, max_seqlen_q=longest, max_seqlen_k=longest)
 
         inputs = indices([token for row in rows for token in row[:-1]])
         targets = indices([token for row in rows for token in row[1:]])
-        positions = indices([position for length in lengths for position in range(length)])
         per_token = [value for value, count in zip(temperatures, lengths, strict=True) for _ in range(count)]
         scores = self._score(
-            self(inputs, positions, attend),
+            self(inputs, attend),
             targets,
             torch.tensor(per_token, dtype=torch.float32, device=self.device),
         )

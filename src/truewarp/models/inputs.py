@@ -42,6 +42,9 @@ def token_list(tokens: Any, config: DecoderConfig, name: str) -> list[int]:
         raise InputError(
             f"{name} has {len(tokens)} tokens, and the model's context holds {config.context_length}"
         )
+    # The usual case, without a loop in Python: a GPU idles while a batch's prompts are checked.
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < config.vocab_size:
+        return list(tokens)
     for position, token in enumerate(tokens):
         if not is_integer(token) or not 0 <= token < config.vocab_size:
             raise InputError(

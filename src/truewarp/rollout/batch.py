@@ -1,108 +1,152 @@
-"""One step's inputs and results, each packed so that a single copy moves them to or from the device."""
+"""A step's inputs, in buffers that last, so that a graph can read them and a step sends only what is new."""
 
-from collections.abc import Mapping
-from itertools import accumulate
-from math import prod
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from truewarp.rollout.pages import pages_for
+from truewarp.rollout.request import Sample
 from truewarp.rollout.scheduler import Schedule
+from truewarp.rollout.staging import Staging
 
-# Enough for any dtype and for vector loads.
-_FIELD_ALIGNMENT_BYTES = 16
+_ROW_FIELDS = {
+    "seeds": torch.int64,
+    "temperature": torch.float32,
+    "top_k": torch.int32,
+    "top_p": torch.float32,
+    "min_p": torch.float32,
+    "kv_lengths": torch.int32,
+    "last_tokens": torch.int32,
+    "cu_seqlens": torch.int32,
+}
+_TOKEN_FIELDS = ("ids", "positions", "slots")
 
 
-class _Packed:
-    """Named arrays in one buffer, seen as NumPy arrays on the host and as tensors on the device."""
+class Shape(NamedTuple):
+    """All that a step's launches depend on. Tokens and rows that its schedule leaves over are padding."""
 
-    def __init__(
-        self, fields: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], device: torch.device
-    ) -> None:
-        sizes = [prod(shape) * dtype.itemsize for dtype, shape in fields.values()]
-        starts = [0, *accumulate(size + -size % _FIELD_ALIGNMENT_BYTES for size in sizes)]
-        on_gpu = device.type == "cuda"
-        self.host_bytes = torch.zeros(starts[-1], dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
-        self.device_bytes = self.host_bytes.to(device)
+    tokens: int
+    rows: int
+    max_seqlen_q: int
+    max_seqlen_k: int | None = None
 
-        def views(buffer: torch.Tensor) -> dict[str, torch.Tensor]:
-            return {
-                name: buffer[start : start + size].view(dtype).view(shape)
-                for (name, (dtype, shape)), start, size in zip(fields.items(), starts, sizes, strict=False)
-            }
 
-        host = views(self.host_bytes)
-        self.host = {name: view.numpy() for name, view in host.items()}
-        self.device = views(self.device_bytes) if on_gpu else host
+class PageTable:
+    """Each row's pages, on the host and on the device. Only new entries travel.
+
+    Entries past a row's length keep what they held. Attention never follows them.
+    """
+
+    def __init__(self, rows: int, width: int, pages: int, device: torch.device) -> None:
+        self.host = np.empty((rows, width), np.int32)
+        self.tensor = torch.empty((rows, width), dtype=torch.int32, device=device)
+        self._edits = Staging(self.tensor.new_empty(2 * min(pages, rows * width)))
+
+    def extend(self, samples: list[Sample], listed: np.ndarray, needed: np.ndarray) -> None:
+        """Enter the pages of each row's sample, from the `listed` that it has to the `needed`."""
+        (rows,) = (needed > listed).nonzero()
+        if not len(rows):
+            return
+        entries: list[int] = []
+        pages: list[int] = []
+        width = self.host.shape[1]
+        for row, start, stop in zip(rows.tolist(), listed[rows].tolist(), needed[rows].tolist(), strict=True):
+            entries += range(row * width + start, row * width + stop)
+            pages += samples[row].pages[start:stop]
+        edits = np.array((entries, pages), np.int32)
+        self.host.put(*edits)
+        self._edits.upload(edits.ravel())
+        sent_entries, sent_pages = self._edits.tensor[: edits.size].view(edits.shape)
+        self.tensor.view(-1).index_put_((sent_entries,), sent_pages)
 
 
 class Batch:
-    """Room for `tokens` packed tokens of `rows` samples, each with at most `pages` pages.
+    """Room for `max_tokens` packed tokens of `max_rows` samples.
 
-    Rows that a schedule leaves over are padding: one token that is cached nowhere and sees no keys.
+    A sample keeps its row from step to step, so its settings and pages are written once. Everything but the
+    page table lies in one buffer of 32-bit words, and one copy moves the part in use:
+
+        | each of _ROW_FIELDS, for max_rows | each of _TOKEN_FIELDS, for the step's tokens | unused |
+
+    A padding row has no tokens and no keys. A padding token belongs to no row and is cached nowhere.
     """
 
-    def __init__(self, tokens: int, rows: int, pages: int, device: torch.device) -> None:
-        self.tokens, self.rows, self._device = tokens, rows, device
-        per_token, per_row, float_per_row = (
-            (torch.int32, (tokens,)),
-            (torch.int32, (rows,)),
-            (torch.float32, (rows,)),
-        )
-        self._inputs = _Packed(
-            {
-                "tokens": per_token,
-                "positions": per_token,
-                "slots": per_token,
-                "cu_seqlens": (torch.int32, (rows + 1,)),
-                "kv_lengths": per_row,
-                "seeds": (torch.int64, (rows,)),
-                "temperature": float_per_row,
-                "top_k": per_row,
-                "top_p": float_per_row,
-                "min_p": float_per_row,
-                "page_table": (torch.int32, (rows, pages)),
-            },
-            device,
-        )
-        self._results = _Packed({"tokens": (torch.int64, (rows,)), "logprobs": float_per_row}, device)
-        self.inputs, self.results = self._inputs.device, self._results.device
+    def __init__(self, max_tokens: int, max_rows: int, page_size: int, page_table: PageTable) -> None:
+        self._page_size, self._page_table = page_size, page_table
+        self._samples: list[Any] = []
+        # One more for cu_seqlens, and then a multiple of 16 bytes.
+        self._field_length = max_rows + 4 - max_rows % 4
+        self._row_words = self._field_length * sum(dtype.itemsize // 4 for dtype in _ROW_FIELDS.values())
+        self._words = np.zeros(self._row_words + len(_TOKEN_FIELDS) * max_tokens, np.int32)
+        self._staging = Staging(page_table.tensor.new_empty(len(self._words)))
+        self._host = {
+            name: field.numpy() for name, field in self._row_fields(torch.from_numpy(self._words)).items()
+        }
 
-    def upload(self, schedule: Schedule, page_size: int) -> None:
-        """Describe `schedule` on the host, and start the copy to the device."""
-        host = self._inputs.host
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        for row, (sample, count) in enumerate(schedule):
-            span, pages = range(sample.cached, sample.cached + count), sample.pages
-            tokens += sample.tokens[span.start : span.stop]
-            positions += span
-            slots += [pages[position // page_size] * page_size + position % page_size for position in span]
-            # Entries past a row's length keep what they held. Attention never follows them.
-            host["page_table"][row, : len(pages)] = pages
+    def inputs(self, shape: Shape) -> dict[str, Tensor]:
+        """Return the tensors on the device that `upload` fills for this shape."""
+        words, rows = self._staging.tensor, shape.rows
+        fields = self._row_fields(words)
+        return {
+            **{name: field[:rows] for name, field in fields.items()},
+            **dict(zip(_TOKEN_FIELDS, self._token_fields(words, shape), strict=True)),
+            "cu_seqlens": fields["cu_seqlens"][: rows + 1],
+            "page_table": self._page_table.tensor[:rows],
+        }
 
-        padding = self.rows - len(schedule)
-        settings = [sample.sampling for sample, _ in schedule]
-        counts = [count for _, count in schedule] + [1] * padding
-        host["cu_seqlens"][1:] = list(accumulate(counts))
-        for name, values, filler in (
-            ("tokens", tokens, 0),
-            ("positions", positions, 0),
-            ("slots", slots, -1),
-            ("kv_lengths", [sample.cached + count for sample, count in schedule], 0),
-            ("seeds", [sample.seed for sample, _ in schedule], 0),
-            ("temperature", [sampling.temperature for sampling in settings], 0),
-            ("top_k", [sampling.top_k for sampling in settings], 0),
-            ("top_p", [sampling.top_p for sampling in settings], 1),
-            ("min_p", [sampling.min_p for sampling in settings], 0),
-        ):
-            host[name][:] = [*values, *[filler] * padding]
-        if self._device.type == "cuda":
-            self._inputs.device_bytes.copy_(self._inputs.host_bytes, non_blocking=True)
+    def upload(self, schedule: Schedule, shape: Shape) -> list[Sample]:
+        """Queue the copies that describe `schedule` to the device. Return its samples by row."""
+        changed = self._seat(schedule)
+        samples, host, page_size = self._samples, self._host, self._page_size
+        ids: list[int] = []
+        for sample in samples:
+            ids += sample.tokens[sample.cached : sample.cached + schedule[sample]]
+        rows, tokens = len(samples), len(ids)
+        cached = np.array([sample.cached for sample in samples], np.int32)
+        counts = np.array([schedule[sample] for sample in samples], np.int32)
+        lengths, ends = cached + counts, counts.cumsum()
 
-    def download(self, rows: int) -> tuple[list[int], list[float]]:
-        """Wait for the step, and return the tokens and log-probs of the first `rows` rows."""
-        if self._device.type == "cuda":
-            self._results.host_bytes.copy_(self._results.device_bytes)
-        host = self._results.host
-        return host["tokens"][:rows].tolist(), host["logprobs"][:rows].tolist()
+        listed = pages_for(cached, page_size)
+        listed[changed] = 0
+        self._page_table.extend(samples, listed, pages_for(lengths, page_size))
+
+        token_rows = np.arange(rows).repeat(counts)
+        positions = np.arange(tokens) + (lengths - ends)[token_rows]
+        pages, offsets = divmod(positions, page_size)
+        slots = self._page_table.host[token_rows, pages] * page_size + offsets
+
+        id_field, position_field, slot_field = token_fields = self._token_fields(self._words, shape)
+        id_field[:tokens], id_field[tokens:] = ids, 0
+        position_field[:tokens], position_field[tokens:] = positions, 0
+        slot_field[:tokens], slot_field[tokens:] = slots, -1
+        host["kv_lengths"][:rows], host["kv_lengths"][rows:] = lengths, 0
+        host["last_tokens"][:rows], host["last_tokens"][rows:] = ends - 1, 0
+        host["cu_seqlens"][1 : rows + 1], host["cu_seqlens"][rows + 1 :] = ends, tokens
+        host["temperature"][rows:] = 0  # Greedy is the cheapest draw.
+        self._staging.upload(self._words[: self._row_words + token_fields.size])
+        return samples
+
+    def _seat(self, schedule: Schedule) -> list[int]:
+        """Fill the first rows with the scheduled samples, moving the fewest. Return the rows that changed."""
+        samples = self._samples[: len(schedule)] + [None] * (len(schedule) - len(self._samples))
+        vacant = [row for row, sample in enumerate(samples) if sample not in schedule]
+        if vacant:
+            host, seated = self._host, set(samples)
+            for row, sample in zip(vacant, [each for each in schedule if each not in seated], strict=True):
+                samples[row] = sample
+                host["seeds"][row] = sample.seed
+                for name in ("temperature", "top_k", "top_p", "min_p"):
+                    host[name][row] = getattr(sample.sampling, name)
+        self._samples = samples
+        return vacant
+
+    def _row_fields(self, words: Tensor) -> dict[str, Tensor]:
+        sizes = [self._field_length * dtype.itemsize // 4 for dtype in _ROW_FIELDS.values()]
+        fields = zip(_ROW_FIELDS.items(), words[: self._row_words].split(sizes), strict=True)
+        return {name: field.view(dtype) for (name, dtype), field in fields}
+
+    def _token_fields(self, words: Any, shape: Shape) -> Any:
+        """Return [field, token] of the host's array or of the device's tensor."""
+        return words[self._row_words :][: len(_TOKEN_FIELDS) * shape.tokens].reshape(-1, shape.tokens)

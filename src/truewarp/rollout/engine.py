@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from truewarp.models.inputs import is_list
 from truewarp.models.text import Prompt, encode
 from truewarp.ops.checks import FLOATS
 from truewarp.ops.devices import choose_device
+from truewarp.rollout.draws import Step
 from truewarp.rollout.pages import PagePool, default_pages, pages_for
 from truewarp.rollout.request import Completion, FinishReason, Request, Sample
 from truewarp.rollout.runner import Runner
@@ -18,6 +20,9 @@ from truewarp.rollout.sampling import Sampling, check_integer
 from truewarp.rollout.scheduler import Scheduler
 
 _DEFAULT_PREFILL_CHUNK = {"cpu": 1024, "cuda": 8192}
+# With a second step queued, the GPU works while the host reads the first one's results. A CPU runs a step as
+# it is launched, and would only waste one after each end token.
+_STEPS_IN_FLIGHT = {"cpu": 1, "cuda": 2}
 
 
 class Engine:
@@ -32,7 +37,7 @@ class Engine:
         page_size: Tokens in a page of the KV cache.
         pages: Pages in the cache. By default, what fits in a third of the device's free memory.
         prefill_chunk: The most prompt tokens in one step. By default 8192 on a GPU and 1024 on a CPU.
-        graphs: Replay decode steps from CUDA graphs. It has no effect on a CPU.
+        graphs: Replay all steps but large prefills from CUDA graphs. It has no effect on a CPU.
     """
 
     def __init__(
@@ -62,7 +67,15 @@ class Engine:
         prefill_chunk = check_integer("prefill_chunk", prefill_chunk, 1)
 
         self.model = model
-        self._runner = Runner(model, pages=pages, page_size=page_size, max_batch=max_batch, graphs=graphs)
+        self._runner = Runner(
+            model,
+            pages=pages,
+            page_size=page_size,
+            max_batch=max_batch,
+            prefill_chunk=prefill_chunk,
+            graphs=graphs,
+        )
+        self._steps_in_flight = _STEPS_IN_FLIGHT[model.device.type]
         self._scheduler = Scheduler(PagePool(pages, page_size), max_batch, prefill_chunk)
         # Every request not yet handed back, oldest first. All other state can be rebuilt from its keys.
         self._requests: dict[Request, list[Sample]] = {}
@@ -104,9 +117,15 @@ class Engine:
         return request
 
     def step(self) -> list[Request]:
-        """Run one forward pass, and return the added requests that have finished since the last call."""
+        """Run one forward pass, and return the added requests that have finished since the last call.
+
+        The pass has ended when this returns, so the weights may change between calls. Only `generate`
+        overlaps the host's work with the GPU's.
+        """
         with self._recovering():
-            self._advance()
+            if self._scheduler.running or self._scheduler.waiting:
+                with self._runner.running():
+                    self._collect(self._launch())
             finished = list(self._finished)
             for request in finished:
                 self._forget(request)
@@ -157,9 +176,9 @@ class Engine:
         try:
             for request in requests:
                 self._enqueue(request)
+            with self._runner.running():
+                self._run_until_finished(requests)
             for request in requests:
-                while request not in self._finished:
-                    self._advance()
                 self._forget(request)
         except BaseException:
             for request in requests:
@@ -169,7 +188,8 @@ class Engine:
         return [completion for request in requests for completion in request.completions]
 
     def _enqueue(self, request: Request) -> None:
-        samples = [Sample(request, i) for i, done in enumerate(request.completions) if not done.finish_reason]
+        unfinished = [index for index, done in enumerate(request.completions) if not done.finish_reason]
+        samples = [Sample(request, index, self.model.config.context_length) for index in unfinished]
         self._requests[request] = samples
         for sample in samples:
             self._scheduler.add(sample)
@@ -178,25 +198,49 @@ class Engine:
         self._requests.pop(request, None)
         self._finished.pop(request, None)
 
-    def _advance(self) -> None:
-        if not (schedule := self._scheduler.schedule()):
-            return
-        tokens, logprobs = self._runner.run(schedule)
-        for (sample, count), token, logprob in zip(schedule, tokens, logprobs, strict=True):
-            sample.cached += count
-            if sample.cached < len(sample.tokens):
-                continue  # Only part of its prompt has run, so the next token is already known.
+    def _run_until_finished(self, requests: list[Request]) -> None:
+        scheduler, steps = self._scheduler, deque[Step]()
+        for request in requests:
+            while request not in self._finished:
+                while len(steps) < self._steps_in_flight and (scheduler.running or scheduler.waiting):
+                    steps.append(self._launch())
+                self._collect(steps.popleft())
+        for step in steps:
+            self._collect(step)
+
+    def _launch(self) -> Step:
+        """Queue the next step, and do all of its bookkeeping that does not depend on the tokens drawn."""
+        schedule = self._scheduler.schedule()
+        step = self._runner.launch(schedule)
+        first_stand_in = self._runner.draws.first_stand_in
+        for row, sample in enumerate(step.samples):
+            sample.cached += schedule[sample]
+            # If only a part of its prompt has run, the next token is already known.
+            if sample.cached == len(sample.tokens):
+                step.drawing_rows.append(row)
+                sample.tokens.append(first_stand_in + row)
+                if len(sample.tokens) == sample.max_length:
+                    # Steps run in order, so the next one can already have its row and its pages.
+                    self._scheduler.remove(sample)
+        return step
+
+    def _collect(self, step: Step) -> None:
+        tokens, logprobs = step.results()
+        for row in step.drawing_rows:
+            sample, token, logprob = step.samples[row], tokens[row], logprobs[row]
+            if sample.completion.finish_reason:
+                continue  # It ended in the step before, when this one had already been launched.
             if token < 0 or not math.isfinite(logprob):
                 self._finish(sample, "error")
             else:
-                sample.append(token, logprob)
+                sample.record(token, logprob)
                 self._finish_if_due(sample)
 
     def _finish_if_due(self, sample: Sample) -> None:
-        generated, sampling = sample.completion.tokens, sample.sampling
-        if generated and generated[-1] in self.model.end_tokens and not sampling.ignore_eos:
+        generated = sample.completion.tokens
+        if generated and generated[-1] in self.model.end_tokens and not sample.sampling.ignore_eos:
             self._finish(sample, "stop")
-        elif len(generated) >= sampling.max_tokens or len(sample.tokens) >= self.model.config.context_length:
+        elif sample.known == sample.max_length:
             self._finish(sample, "length")
 
     def _finish(self, sample: Sample, reason: FinishReason) -> None:

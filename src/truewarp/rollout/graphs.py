@@ -1,58 +1,87 @@
-"""CUDA graphs of the decode step, one for each of a few batch sizes."""
+"""CUDA graphs of whole steps, one for each of a few shapes."""
 
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from truewarp.rollout.batch import Batch
+from truewarp.rollout.batch import Shape
 from truewarp.rollout.capture import capture
 
+# A step with prompt tokens is padded to whole tiles of a GEMM. Its rows are padded coarsely, to keep the
+# graphs few: a spare row costs only its logits.
+_TOKEN_UNIT, _ROW_UNIT = 128, 256
+# From here on, even a small model's kernels take the GPU longer to run than the host to launch.
+_MAX_PREFILL_TOKENS = 2048
 
-def bucket(rows: int, max_batch: int) -> int:
-    """Round a batch size up to one that has a graph: a power of two up to 32, then a multiple of 32."""
-    return min(max_batch, 1 << (rows - 1).bit_length() if rows <= 32 else rows + -rows % 32)
+
+def _round_up(count: int, unit: int) -> int:
+    return count + -count % unit
 
 
-class DecodeGraphs:
-    """Captures each size on its first use. Page tables have full width, so a graph serves any lengths."""
+def padded(step: Shape, max_batch: int) -> Shape | None:
+    """Return the shape of the graph that serves `step`, if any does. It holds for keys of any length."""
+    if step.max_seqlen_q == 1:
+        rows = min(max_batch, 1 << (step.rows - 1).bit_length(), _round_up(step.rows, 32))
+        return Shape(rows, rows, 1)
+    if step.tokens > _MAX_PREFILL_TOKENS:
+        return None
+    tokens = _round_up(step.tokens, _TOKEN_UNIT)
+    return Shape(tokens, min(max_batch, _round_up(step.rows, _ROW_UNIT)), tokens)
 
-    def __init__(self, model: nn.Module, device: torch.device, max_batch: int, table_pages: int) -> None:
-        self._model, self._device = model, device
-        self._max_batch, self._table_pages = max_batch, table_pages
-        self._batches: dict[int, Batch] = {}
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+def graph_shapes(max_tokens: int, max_batch: int) -> tuple[list[Shape], list[Shape]]:
+    """Return the shapes of all graphs without prompt tokens, and of all with them, largest first."""
+    decode = [Shape(rows, rows, 1) for rows in range(1, max_batch + 1)]
+    max_tokens = min(max_tokens, _MAX_PREFILL_TOKENS)
+    prefill = [
+        Shape(tokens, rows, tokens)
+        for tokens in (*range(_TOKEN_UNIT, max_tokens, _TOKEN_UNIT), max_tokens)
+        for rows in range(1, min(tokens - 1, max_batch) + 1, _ROW_UNIT)
+    ]
+
+    def served_by(steps: list[Shape]) -> list[Shape]:
+        return sorted({shape for step in steps if (shape := padded(step, max_batch))}, reverse=True)
+
+    return served_by(decode), served_by(prefill)
+
+
+class Graphs:
+    """Captures each shape on its first use."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._stream = model, torch.cuda.Stream(device)
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._addresses: list[int] = []
-        self._stream = torch.cuda.Stream(device)
 
-    def batch(self, rows: int) -> Batch:
-        """Return the buffers of the graph that serves `rows` samples."""
-        size = bucket(rows, self._max_batch)
-        if size not in self._batches:
-            self._batches[size] = Batch(size, size, self._table_pages, self._device)
-        return self._batches[size]
+    def drop_if_stale(self) -> bool:
+        """Forget the graphs if a tensor of the model has moved, and tell whether none is left.
 
-    def replay(self, batch: Batch, compute: Callable[[], None]) -> None:
-        """Run `compute`, which reads and writes `batch`, through that batch's graph."""
-        # A graph sees updates in place, but would go on reading storage that has been replaced.
+        A graph sees updates in place, but would go on reading storage that has been replaced.
+        """
         if (addresses := _addresses(self._model)) != self._addresses:
             self._graphs.clear()
             self._addresses = addresses
-        if batch.rows not in self._graphs:
-            self._graphs[batch.rows] = self._capture(compute)
-        self._graphs[batch.rows].replay()
+        return not self._graphs
 
-    def _capture(self, compute: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        # Kernels compile and load on first use, which a capture forbids. Running a step twice is harmless.
-        compute()
+    def run(self, shape: Shape, compute: Callable[[Shape], None]) -> None:
+        """Do what `compute(shape)` does, once."""
+        if graph := self._graphs.get(shape):
+            graph.replay()
+            return
+        # Kernels compile and load on first use, which a capture forbids. So this time the step runs eagerly.
+        compute(shape)
         # The graphs can share scratch memory in any order, because none leaves a result in it.
         pool = next(iter(self._graphs.values())).pool() if self._graphs else None
+        if pool is None:
+            # During a capture, the allocator cannot make room for the new pool by freeing its cache.
+            torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream):
-            return capture(compute, pool=pool)
+            self._graphs[shape] = capture(lambda: compute(shape), pool=pool)
 
 
 def _addresses(module: nn.Module) -> list[int]:
-    # This runs on every step, and `module.parameters()` takes several times as long.
+    # This runs in every call of `Engine.step`, and `module.parameters()` takes several times as long.
     tensors = (*module._parameters.values(), *module._buffers.values())
     addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
     for child in module._modules.values():

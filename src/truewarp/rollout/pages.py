@@ -1,7 +1,9 @@
 """The KV cache: its memory, how large it is by default, and which pages are free."""
 
 from array import array
+from typing import TypeVar
 
+import numpy as np
 import psutil
 import torch
 
@@ -11,8 +13,10 @@ from truewarp.models.decoder import Decoder
 # The default pool leaves the rest of the free memory to a training step and to other engines.
 _SHARE_OF_FREE_MEMORY = 1 / 3
 
+_Count = TypeVar("_Count", int, np.ndarray)
 
-def pages_for(tokens: int, page_size: int) -> int:
+
+def pages_for(tokens: _Count, page_size: int) -> _Count:
     return -(-tokens // page_size)
 
 

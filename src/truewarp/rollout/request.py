@@ -49,21 +49,28 @@ class Request:
 
 
 class Sample:
-    """The working state of an unfinished completion. All of it can be rebuilt from the completion."""
+    """The working state of an unfinished completion. All of it can be rebuilt from the completion.
 
-    def __init__(self, request: Request, index: int) -> None:
+    `tokens` grows when a step is launched, by a stand-in for the token that the step will draw.
+    """
+
+    def __init__(self, request: Request, index: int, context_length: int) -> None:
         self.request, self.sampling = request, request.sampling
-        self.completion = request.completions[index]
-        self.seed = _sample_seed(self.completion.seed, index)
-        self.tokens = self.completion.prompt_tokens + self.completion.tokens
-        self.cached = 0  # How many of `tokens` have their keys and values in `pages`.
+        self.completion = completion = request.completions[index]
+        self.seed = _sample_seed(completion.seed, index)
+        self.tokens = completion.prompt_tokens + completion.tokens
+        self.known = len(self.tokens)  # How many of `tokens` the host knows. The rest are stand-ins.
+        self.max_length = min(len(completion.prompt_tokens) + self.sampling.max_tokens, context_length)
+        self.cached = 0  # How many of `tokens` the steps launched so far put into `pages`.
         self.pages = array("i")
 
-    def append(self, token: int, logprob: float) -> None:
+    def record(self, token: int, logprob: float) -> None:
+        """Replace the oldest stand-in."""
         # The log-prob goes first: an interrupt in between then leaves a surplus, which can be dropped.
         self.completion.logprobs.append(logprob)
         self.completion.tokens.append(token)
-        self.tokens.append(token)
+        self.tokens[self.known] = token
+        self.known += 1
 
 
 def _sample_seed(seed: int, index: int) -> int:

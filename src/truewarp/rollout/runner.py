@@ -1,82 +1,112 @@
 """Runs a schedule on the device: the forward over the paged cache, then sampling and log-probs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from truewarp import ops
 from truewarp.errors import InputError
-from truewarp.models.decoder import Decoder
-from truewarp.rollout.batch import Batch
-from truewarp.rollout.graphs import DecodeGraphs, bucket
+from truewarp.models.decoder import Decoder, Layer
+from truewarp.rollout.batch import Batch, PageTable, Shape
+from truewarp.rollout.draws import Draws, Step
+from truewarp.rollout.graphs import Graphs, graph_shapes, padded
 from truewarp.rollout.pages import allocate_cache, pages_for
 from truewarp.rollout.scheduler import Schedule
 
 
 class Runner:
-    """Owns the KV cache and the graphs. The weights are the model's own."""
+    """Owns the KV cache, the steps' buffers and the graphs. The weights are the model's own."""
 
-    def __init__(self, model: Decoder, *, pages: int, page_size: int, max_batch: int, graphs: bool) -> None:
-        self._model, self._page_size, self._max_batch = model, page_size, max_batch
-        self._device, self._dtype = model.device, model.dtype
+    def __init__(
+        self, model: Decoder, *, pages: int, page_size: int, max_batch: int, prefill_chunk: int, graphs: bool
+    ) -> None:
+        self._model, self._max_batch = model, max_batch
+        self._device = device = model.device
+        self._dtype = model.dtype
+        table_pages = min(pages, pages_for(model.config.context_length, page_size))
+        max_tokens = min(prefill_chunk + max_batch, min(pages, max_batch * table_pages) * page_size)
+        self._graph_shapes = [shapes for shapes in graph_shapes(max_tokens, max_batch) if shapes]
+        max_tokens = max(max_tokens, *(shapes[0].tokens for shapes in self._graph_shapes))
         with self._scope():
             self.cache = allocate_cache(model, pages, page_size)
             self._layer_caches = [(keys, values) for keys, values in self.cache]
-        self.graphs = None
-        if graphs and self._device.type == "cuda":
-            table_pages = min(pages, pages_for(model.config.context_length, page_size))
-            self.graphs = DecodeGraphs(model, self._device, max_batch, table_pages)
+            page_table = PageTable(max_batch, table_pages, pages, device)
+            self._batch = Batch(max_tokens, max_batch, page_size, page_table)
+            self.draws = Draws(model.config.vocab_size, max_batch, device)
+        self.graphs = Graphs(model, device) if graphs and device.type == "cuda" else None
 
-    def run(self, schedule: Schedule) -> tuple[list[int], list[float]]:
-        """Cache the scheduled tokens. Return each row's next token, or -1, and that token's log-prob."""
-        counts = [count for _, count in schedule]
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Steps are launched in this context, and the model must not change in it. None outlasts it."""
         with self._scope():
-            if self.graphs and max(counts) == 1:
-                return self._replay(self.graphs, schedule, len(schedule))
-            pages = max(len(sample.pages) for sample, _ in schedule)
-            batch = Batch(sum(counts), len(schedule), pages, self._device)
-            batch.upload(schedule, self._page_size)
-            self._compute(batch, max(counts), max(sample.cached + count for sample, count in schedule))
-            return batch.download(len(schedule))
+            try:
+                if self.graphs and self.graphs.drop_if_stale():
+                    # Smaller graphs then reuse this memory. Growing ones would each add their own.
+                    self._run_on_padding(shapes[0] for shapes in self._graph_shapes)
+                yield
+            except BaseException:
+                if self._device.type == "cuda":
+                    torch.cuda.current_stream().synchronize()
+                raise
+
+    def launch(self, schedule: Schedule) -> Step:
+        """Queue a step that caches the scheduled tokens and draws each row's next one.
+
+        The step before it may still be in flight, but no earlier one.
+        """
+        shape = Shape(sum(schedule.values()), len(schedule), max(schedule.values()))
+        if self.graphs and (graph_shape := padded(shape, self._max_batch)):
+            samples = self._batch.upload(schedule, graph_shape)
+            self.graphs.run(graph_shape, self._compute)
+        else:
+            samples = self._batch.upload(schedule, shape)
+            longest = max(sample.cached + count for sample, count in schedule.items())
+            self._compute(shape._replace(max_seqlen_k=longest))
+        return self.draws.download(samples)
 
     def capture_graphs(self) -> None:
-        """Capture every batch size, on padding alone. The largest goes first; the rest reuse its memory."""
+        with self.running():
+            self._run_on_padding(shape for shapes in self._graph_shapes for shape in shapes)
+
+    def _run_on_padding(self, shapes: Iterable[Shape]) -> None:
         if self.graphs:
-            sizes = {bucket(rows, self._max_batch) for rows in range(1, self._max_batch + 1)}
-            with self._scope():
-                for rows in sorted(sizes, reverse=True):
-                    self._replay(self.graphs, [], rows)
+            for shape in shapes:
+                self._batch.upload({}, shape)
+                self.graphs.run(shape, self._compute)
+                self.draws.download([]).wait()
 
-    def _replay(self, graphs: DecodeGraphs, schedule: Schedule, rows: int) -> tuple[list[int], list[float]]:
-        batch = graphs.batch(rows)
-        batch.upload(schedule, self._page_size)
-        graphs.replay(batch, partial(self._compute, batch, 1, None))
-        return batch.download(len(schedule))
+    def _compute(self, shape: Shape) -> None:
+        model, inputs = self._model, self._batch.inputs(shape)
+        cos_sin, eps = model.cos_sin, model.config.norm_eps
 
-    def _compute(self, batch: Batch, max_seqlen_q: int, max_seqlen_k: int | None) -> None:
-        inputs, results = batch.inputs, batch.results
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self._layer_caches[layer]
-            ops.write_kv(k, v, keys, values, inputs["slots"])
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            caches = self._layer_caches[layer.index]
+            q = ops.rope_write_kv(
+                q,
+                k,
+                v,
+                inputs["positions"],
+                cos_sin,
+                *caches,
+                inputs["slots"],
+                norm_weights=layer.qk_norms,
+                eps=eps,
+            )
             return ops.paged_attention(
                 q,
-                keys,
-                values,
+                *caches,
                 inputs["cu_seqlens"],
                 inputs["kv_lengths"],
                 inputs["page_table"],
-                max_seqlen_q=max_seqlen_q,
-                max_seqlen_k=max_seqlen_k,
+                max_seqlen_q=shape.max_seqlen_q,
+                max_seqlen_k=shape.max_seqlen_k,
             )
 
-        hidden = self._model(inputs["tokens"], inputs["positions"], attend)
-        if batch.tokens > batch.rows:
-            hidden = hidden.index_select(0, inputs["cu_seqlens"][1:] - 1)
-        logits = self._model.logits(hidden)
+        wanted = inputs["last_tokens"] if shape.max_seqlen_q > 1 else None
+        logits = model.logits(model(self.draws.resolve(inputs["ids"]), attend, wanted=wanted))
+        tokens, logprobs = self.draws.tokens[: shape.rows], self.draws.logprobs[: shape.rows]
         # Noise is keyed by the new token's position, which is the number of tokens before it.
         ops.sample(
             logits,
@@ -86,11 +116,9 @@ class Runner:
             top_k=inputs["top_k"],
             top_p=inputs["top_p"],
             min_p=inputs["min_p"],
-            out=results["tokens"],
+            out=tokens,
         )
-        ops.token_logprobs(
-            logits, results["tokens"], temperature=inputs["temperature"], out=results["logprobs"]
-        )
+        ops.token_logprobs(logits, tokens, temperature=inputs["temperature"], out=logprobs)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:

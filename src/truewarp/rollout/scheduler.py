@@ -6,7 +6,7 @@ from truewarp.rollout.pages import PagePool
 from truewarp.rollout.request import Sample
 
 # The samples of one step, each with the number of its uncached tokens to run.
-Schedule = list[tuple[Sample, int]]
+Schedule = dict[Sample, int]
 
 
 class Scheduler:
@@ -38,18 +38,18 @@ class Scheduler:
     def schedule(self) -> Schedule:
         """Give each decoding sample its token, and share `prefill_chunk` tokens among the others."""
         self._grow_running()
-        schedule: Schedule = []
+        schedule: Schedule = {}
         budget = self.prefill_chunk
         for sample in self.running:
             uncached = len(sample.tokens) - sample.cached
             if uncached == 1:
-                schedule.append((sample, 1))
+                schedule[sample] = 1
             elif budget:
-                schedule.append((sample, count := min(uncached, budget)))
-                budget -= count
+                schedule[sample] = min(uncached, budget)
+                budget -= schedule[sample]
         while budget and (admitted := self._admit()):
-            schedule.append((admitted, count := min(len(admitted.tokens), budget)))
-            budget -= count
+            schedule[admitted] = min(len(admitted.tokens), budget)
+            budget -= schedule[admitted]
         return schedule
 
     def _grow_running(self) -> None:
