@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from truewarp.bench import operators, startup, timing, workloads
-from truewarp.bench.peers import peers_of
+from truewarp.bench.peers import from_torch, peers_of
 from truewarp.bench.results import Ceilings
 from truewarp.errors import TruewarpError
 from truewarp.ops.verification.trials import suites
@@ -38,12 +38,8 @@ def test_every_operator_has_rows_with_distinct_names(device_type):
 @pytest.mark.parametrize("workload", _one_of_each_kind())
 def test_torch_agrees_and_is_timed(workload, device, monkeypatch):
     # These two take minutes to compile.
-    quick = {
-        name: peer
-        for name, peer in peers_of(workload.operator, device).items()
-        if name not in ("FlashInfer", "torch.compile")
-    }
-    monkeypatch.setattr(operators, "peers_of", lambda *_: quick)
+    slow = ("FlashInfer", "torch.compile")
+    monkeypatch.setattr(operators, "peers_of", lambda call: [p for p in peers_of(call) if p[0] not in slow])
     row = operators.measure(workload, torch.device(device), _CEILINGS)
     assert set(row.absent_peers) <= {"cuDNN"}
     assert row.ratio > 0
@@ -51,7 +47,7 @@ def test_torch_agrees_and_is_timed(workload, device, monkeypatch):
 
 
 def _with_peers(monkeypatch, **peers):
-    monkeypatch.setattr(operators, "peers_of", lambda *_: peers)
+    monkeypatch.setattr(operators, "peers_of", lambda _: peers.items())
     return operators.measure(_NORM, _CPU, _CEILINGS)
 
 
@@ -74,6 +70,19 @@ def test_a_peer_that_fails_or_differs_is_reported(monkeypatch):
     }
 
 
+def test_a_peer_with_two_ways_is_credited_with_the_faster(monkeypatch):
+    monkeypatch.setattr(operators, "peers_of", lambda _: [("twice", lambda call: call)] * 3)
+    monkeypatch.setattr(timing, "race", lambda *_: [2.0, 5.0, 3.0, 4.0])
+    row = operators.measure(_NORM, _CPU, _CEILINGS)
+    assert (row.seconds, row.peers) == (2.0, {"twice": 3.0})
+
+
+def test_a_difference_in_the_last_part_of_a_large_result_is_seen(monkeypatch):
+    monkeypatch.setattr(operators, "_COMPARED_AT_ONCE", 64)
+    with pytest.raises(TruewarpError, match="differs from ours"):
+        _with_peers(monkeypatch, wrong=_one_element_off)
+
+
 def test_a_row_that_no_peer_confirms_is_an_error(monkeypatch):
     with pytest.raises(TruewarpError, match="no peer confirms"):
         _with_peers(monkeypatch, wrong=_one_element_off)
@@ -84,7 +93,7 @@ def test_a_sampler_that_ignores_its_filters_is_caught(monkeypatch):
         _NORM, operator="sample", parameters={"rows": 4, "vocabulary": 99, "top_k": 5}
     )
     monkeypatch.setattr(
-        operators, "peers_of", lambda *_: {"worst": lambda call: lambda: call["logits"].argmin(1)}
+        operators, "peers_of", lambda _: [("worst", lambda call: lambda: call["logits"].argmin(1))]
     )
     with pytest.raises(TruewarpError, match="differs from ours"):
         operators.measure(workload, _CPU, _CEILINGS)
@@ -95,8 +104,35 @@ def test_the_work_of_a_shape():
     call = product.call(_CPU)
     assert workloads.bytes_moved(call, call()) == 2 * (3 * 7 + 5 * 7 + 3 * 5)
     assert workloads.matrix_flops(product) == 2 * 3 * 5 * 7
+    fused = workloads.Workload("rope_write_kv", "", {"rows": 3, "heads": (4, 2), "dim": 8}).call(_CPU)
+    assert workloads.bytes_moved(fused, fused()) == 2 * 2 * 3 * (4 + 2 + 2) * 8 + 4 * 3 * 8
     attention = workloads.Workload("attention", "", {"requests": [(3, 3), (1, 9)], "heads": (4, 2), "dim": 8})
     assert workloads.matrix_flops(attention) == 4 * (1 + 2 + 3 + 9) * 4 * 8
+
+
+def test_the_decode_rows_span_their_bar():
+    decodes = [each for each in workloads.workloads("cuda") if "decode" in each.shape]
+    batches = [[keys for _, keys in each.parameters["requests"]] for each in decodes]
+    assert {(1, 512), (1, 32768), (64, 32768), (256, 512)} <= {(len(each), min(each)) for each in batches}
+    ragged = [each for each in batches if len(set(each)) > 1]
+    assert {(min(each), max(each)) for each in ragged} == {(512, 32768)}
+    assert all(each != sorted(each) for each in ragged)
+
+
+@pytest.mark.gpu
+def test_a_ragged_decode_has_a_peer_in_torch(monkeypatch):
+    monkeypatch.setattr(operators, "peers_of", lambda call: from_torch.peers(call).items())
+    (ragged,) = (each for each in workloads.workloads("cuda") if each.shape == "Qwen3-8B decode 16 ragged")
+    assert list(operators.measure(ragged, torch.device("cuda", 0), _CEILINGS).peers) == ["torch flash"]
+
+
+@pytest.mark.gpu
+def test_host_time_leaves_out_the_kernels():
+    device = torch.device("cuda", 0)
+    square = torch.zeros(4096, 4096, dtype=torch.bfloat16, device=device)
+    out = torch.mm(square, square)
+    (on_host,) = timing.race_on_host(device, [lambda: torch.mm(square, square, out=out)])
+    assert 0 < on_host < timing.wall_seconds(device, lambda: torch.mm(square, square, out=out)) / 2
 
 
 def test_contenders_take_turns_and_an_outlier_does_not_count(monkeypatch):

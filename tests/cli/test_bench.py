@@ -1,9 +1,10 @@
 import dataclasses
+import signal
 
 import pytest
 import torch
 
-from truewarp.bench import results, timing
+from truewarp.bench import results, startup, timing
 from truewarp.bench.workloads import SMOLLM2_135M
 from truewarp.cli.main import main
 from truewarp.models.synthetic import as_transformers, random_decoder
@@ -42,6 +43,20 @@ def test_runs_add_up_to_a_page(bench, tmp_path, capsys):
 
     assert bench("--page", str(tmp_path / "page.md")) == 0
     assert "### rope" in (tmp_path / "page.md").read_text()
+
+
+def test_a_run_drops_rows_that_no_longer_exist(bench, tmp_path):
+    assert bench("rms_norm 1") == 0
+    (path,) = tmp_path.glob("*.json")
+    path.write_text(path.read_text().replace("1 row", "7 rows"))
+    assert bench("rope 1") == 0
+    assert [row.group for row in _stored(tmp_path).rows] == ["rope"]
+
+
+def test_an_interrupted_run_keeps_its_finished_rows(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "measure", lambda _: signal.raise_signal(signal.SIGINT))
+    assert bench("rms_norm 1", "start") == 130
+    assert [row.group for row in _stored(tmp_path).rows] == ["rms_norm"]
 
 
 def test_damaged_results_are_not_overwritten(bench, tmp_path, capsys):

@@ -1,9 +1,10 @@
 """One operator's row: our kernel and each peer, checked against each other and then timed."""
 
 import functools
+import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,15 +19,21 @@ from truewarp.ops.verification.suite import Call, Outputs
 
 # Wide enough for a peer that rounds to bf16 after every step. `truewarp verify` is the strict check.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float32: 1e-4}
+# Bounds the fp32 temporaries of a comparison, in elements.
+_COMPARED_AT_ONCE = 1 << 24
+
+_T = TypeVar("_T")
 
 
 def _close(ours: Outputs, theirs: Outputs) -> bool:
     """Compare each element, relative to its own size and that of its row."""
-    for mine, other in zip(ours, theirs, strict=True):
-        wide = other.reshape(mine.shape).float()
-        allowed = _TOLERANCE[mine.dtype] * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt())
-        if not (((mine - wide).abs() <= allowed) | (mine.isnan() & wide.isnan())).all():
-            return False
+    for whole, other in zip(ours, theirs, strict=True):
+        rows = max(1, _COMPARED_AT_ONCE // whole[0].numel())
+        for mine, part in zip(whole.split(rows), other.reshape(whole.shape).split(rows), strict=True):
+            wide = part.float()
+            allowed = _TOLERANCE[mine.dtype] * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt())
+            if not (((mine - wide).abs() <= allowed) | (mine.isnan() & wide.isnan())).all():
+                return False
     return True
 
 
@@ -45,33 +52,59 @@ def _as_outputs(returned: Any) -> Outputs:
     return (returned,) if isinstance(returned, Tensor) else tuple(returned)
 
 
+def _contenders(
+    row: Row, calls: Sequence[Call], ours: Outputs, prepare: Callable[[list[timing.Run]], _T]
+) -> list[tuple[str, _T]]:
+    """Prepare our function, under no name, and then each peer that agrees with it.
+
+    A peer that fails is noted in the row. Agreeing with none of those that ran is our failure.
+    """
+    first = calls[0]
+    agree = functools.partial(_both_drawable, first) if first.suite.name == "sample" else _close
+    found = [("", prepare([functools.partial(first.suite.function, **call.arguments) for call in calls]))]
+    for name, peer in peers_of(first):
+        try:
+            runs = [peer(call) for call in calls]
+            if agree(ours, _as_outputs(runs[0]())):
+                found.append((name, prepare(runs)))
+            else:
+                row.absent_peers[name] = "its result differs from ours"
+        except Exception as error:
+            row.absent_peers[name] = explain(error)
+    if len(found) == 1:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in row.absent_peers.items())
+        raise TruewarpError(f"no peer confirms the result ({reasons})")
+    return found
+
+
+def _record(row: Row, names: Sequence[str], times: Sequence[float]) -> None:
+    """A peer that can be called in several ways is credited with its fastest."""
+    row.seconds = times[0]
+    for name, seconds in zip(names[1:], times[1:], strict=True):
+        row.peers[name] = min(seconds, row.peers.get(name, math.inf))
+
+
 def measure(workload: Workload, device: torch.device, ceilings: Ceilings) -> Row:
-    """A peer that fails is noted in the row. Agreeing with none of those that ran is our failure."""
     row = Row(workload.operator, workload.shape)
     with timing.measuring(device), warnings.catch_warnings(action="ignore"):
         call = workload.call(device)
         ours = call()
         moved = bytes_moved(call, ours)
-        calls = [another(call) for _ in range(timing.copies_needed(device, moved))]
-        agree: Callable[[Outputs, Outputs], bool] = _close
-        if workload.operator == "sample":
-            agree = functools.partial(_both_drawable, call)
-
-        function = call.suite.function
-        loops = {"": timing.loop(device, [functools.partial(function, **each.arguments) for each in calls])}
-        for name, peer in peers_of(workload.operator, device.type).items():
-            try:
-                if agree(ours, _as_outputs(peer(call)())):
-                    loops[name] = timing.loop(device, [peer(each) for each in calls])
-                else:
-                    row.absent_peers[name] = "its result differs from ours"
-            except Exception as error:
-                row.absent_peers[name] = explain(error)
-        if len(loops) == 1:
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in row.absent_peers.items())
-            raise TruewarpError(f"no peer confirms the result ({reasons})")
-        row.peers = dict(zip(loops, timing.race(device, list(loops.values())), strict=True))
-    row.seconds = row.peers.pop("")
+        calls = [call, *(another(call) for _ in range(timing.copies_needed(device, moved) - 1))]
+        prepare = functools.partial(timing.loop, device)
+        names, loops = zip(*_contenders(row, calls, ours, prepare), strict=True)
+        _record(row, names, timing.race(device, loops))
     floor = max(moved / ceilings.copy_bytes_per_second, matrix_flops(workload) / ceilings.matmul_flops)
     row.ceiling_share = floor / row.seconds
+    return row
+
+
+def measure_host_time(workload: Workload, device: torch.device) -> Row:
+    row = Row("host_time", workload.name)
+    with timing.measuring(device), warnings.catch_warnings(action="ignore"):
+        call = workload.call(device)
+        names, runs = zip(*_contenders(row, [call], call(), lambda runs: runs[0]), strict=True)
+        # What is timed here is torch's Python and dispatcher, and not its library of kernels.
+        names = tuple("torch" if name == "cuBLAS" else name for name in names)
+        _record(row, names, timing.race_on_host(device, runs))
     return row

@@ -33,12 +33,12 @@ def call(function: Callable[..., Any], *arguments: Any, environment: Mapping[str
 
 
 @contextlib.contextmanager
-def in_background(function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+def in_background(function: Callable[..., Any], *arguments: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Run the function in silence. On leaving, stop it and the compilers that it started."""
     silent: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     with subprocess.Popen(_command(function, arguments), start_new_session=True, **silent) as child:
         try:
-            yield
+            yield child
         finally:
             if child.poll() is None:
                 os.killpg(child.pid, signal.SIGTERM)

@@ -3,12 +3,15 @@
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from truewarp.errors import InputError
 
 FORMAT = 1
+# The groups of rows that the host's clock times. Every other group is an operator's.
+ON_HOST = ("host_time", "rollout", "generate", "start")
 
 
 @dataclasses.dataclass
@@ -19,13 +22,14 @@ class Ceilings:
 
 @dataclasses.dataclass
 class Row:
-    # An operator's name, "generate" or "start".
+    # An operator's name, or one of ON_HOST.
     group: str
     shape: str
     seconds: float = 0.0
     peers: dict[str, float] = dataclasses.field(default_factory=dict)
     # Each peer that could not be timed, with the reason.
     absent_peers: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The least time that the ceilings allow, over ours. For a rollout, that of one decode step.
     ceiling_share: float | None = None
     facts: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -41,6 +45,11 @@ class Row:
     def ratio(self) -> float:
         """The fastest peer's time over ours."""
         return self.peers[self.fastest_peer] / self.seconds
+
+    def ratio_against(self, *peers: str) -> float | None:
+        """Return the ratio to the fastest of those `peers` that have this work, or None if one failed."""
+        times = [self.peers[peer] for peer in peers if peer in self.peers]
+        return min(times) / self.seconds if times and self.absent_peers.keys().isdisjoint(peers) else None
 
 
 @dataclasses.dataclass
@@ -62,14 +71,18 @@ class Results:
     def rows(self) -> list[Row]:
         return [row for run in self.runs for row in run.rows]
 
+    @property
+    def on_gpu(self) -> bool:
+        return any("CUDA" in run.software for run in self.runs)
+
+    def keeping(self, wanted: Callable[[Row], bool]) -> "Results":
+        runs = [dataclasses.replace(run, rows=list(filter(wanted, run.rows))) for run in self.runs]
+        return Results(self.device, [run for run in runs if run.rows])
+
     def updated(self, latest: Run) -> "Results":
         """Add a run. Rows that it did not measure stay, under their own run's date and versions."""
         names = {row.name for row in latest.rows}
-        earlier = [
-            dataclasses.replace(run, rows=[row for row in run.rows if row.name not in names])
-            for run in self.runs
-        ]
-        return Results(self.device, [run for run in (*earlier, latest) if run.rows])
+        return Results(self.device, [*self.keeping(lambda row: row.name not in names).runs, latest])
 
 
 def explain(error: BaseException) -> str:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from truewarp.bench import generation, operators, startup, timing
+from truewarp.bench import generation, operators, rollouts, startup, timing
 from truewarp.bench.peers import from_flashinfer
-from truewarp.bench.results import Ceilings, Row, Run
-from truewarp.bench.workloads import workloads
+from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
+from truewarp.bench.workloads import ROLLOUTS, Workload, eager_workloads, workloads
 from truewarp.errors import InputError
 from truewarp.ops.verification import machine
 
@@ -31,18 +31,33 @@ def _matches(name: str, wanted: str) -> bool:
     return all(fnmatch.filter(words, pattern) for pattern in patterns)
 
 
+def _host_time_job(workload: Workload, device: torch.device) -> Job:
+    return Job("host_time", workload.name, lambda _: operators.measure_host_time(workload, device))
+
+
 def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None) -> list[Job]:
     """Return the rows whose names hold all the words of any one filter."""
     jobs = [
         Job(each.operator, each.shape, functools.partial(operators.measure, each, device))
         for each in workloads(device.type)
     ]
+    if device.type == "cuda":
+        jobs += [_host_time_job(each, device) for each in eager_workloads()]
+        jobs += [
+            Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in ROLLOUTS
+        ]
     jobs.append(Job("generate", generation.shape(device, model), lambda _: generation.measure(device, model)))
     jobs.append(Job("start", startup.shape(device), lambda _: startup.measure(device)))
     for wanted in filters:
         if not any(_matches(job.name, wanted) for job in jobs):
             raise InputError(f"no {device.type} row has all the words of {wanted!r}; --list shows the rows")
     return [job for job in jobs if not filters or any(_matches(job.name, wanted) for wanted in filters)]
+
+
+def still_defined(stored: Results, device: torch.device) -> Results:
+    """Drop the rows that no run would ever replace. A generate row is named after whichever model it had."""
+    names = {job.name for job in choose_jobs(device, (), None)}
+    return stored.keeping(lambda row: row.name in names or row.group == "generate")
 
 
 def begin_run(device: torch.device) -> Run:
@@ -66,7 +81,9 @@ def measure(
             return job, error.with_traceback(None)
 
     # Compilers in the background leave a graph's replay alone, but would slow whatever runs on the host.
-    on_host = [job for job in jobs if job.group in ("generate", "start")]
-    with from_flashinfer.compiling_ahead({job.group for job in jobs}, device):
+    on_host = [job for job in jobs if job.group in ON_HOST]
+    with from_flashinfer.compiling_ahead({job.group for job in jobs}, device) as await_compilers:
         yield from (attempt(job) for job in jobs if job not in on_host)
+        if on_host:
+            await_compilers()
     yield from map(attempt, on_host)

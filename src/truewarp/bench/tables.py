@@ -1,16 +1,28 @@
 """Rows as text, for the terminal and for the page alike."""
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from truewarp.bench.results import Row, Run
+from truewarp.bench.bars import NOT_MEASURED, bars
+from truewarp.bench.results import ON_HOST, Row, Run
+
+# Groups with too many rows to take in as a list: the peer of their bar, what the columns count, and a
+# pattern that splits a shape into its line and its column.
+_GRIDS = {
+    "linear": ("cuBLAS", "rows", r"(.+), (\d+) rows?"),
+    "paged_attention": ("FlashInfer", "keys", r"(.+ decode \d+)[x ](\w+)"),
+    "sample": ("FlashInfer", "rows", r"vocabulary \d+ (.+), (\d+) rows?"),
+}
 
 
 class Table(NamedTuple):
     title: str
     headings: tuple[str, ...]
     cells: list[tuple[str, ...]]
+    # Another table sums this one up.
+    is_detail: bool = False
 
 
 def duration(seconds: float) -> str:
@@ -27,10 +39,10 @@ def describe(run: Run) -> str:
     return f"{run.date}; {software}. Ceilings: {ceilings}."
 
 
-def by_operator(rows: Sequence[Row]) -> dict[str, list[Row]]:
+def _by_operator(rows: Sequence[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        if row.ceiling_share is not None:
+        if row.group not in ON_HOST:
             groups.setdefault(row.group, []).append(row)
     return groups
 
@@ -47,6 +59,39 @@ def _operator(row: Row) -> tuple[str, ...]:
     others += [f"{name} not timed" for name in row.absent_peers]
     times = duration(row.seconds), peer, duration(row.peers[peer])
     return row.shape, *times, f"{row.ratio:.2f}", f"{row.ceiling_share:.0%}", ", ".join(others)
+
+
+def _grid(group: str, rows: Sequence[Row]) -> Table:
+    peer, unit, pattern = _GRIDS[group]
+    lines: dict[str, dict[str, str]] = {}
+    for row in rows:
+        if (place := re.fullmatch(pattern, row.shape)) and (ratio := row.ratio_against(peer)):
+            lines.setdefault(place[1], {})[place[2]] = f"{ratio:.2f}"
+    # Numbers of fewer digits are smaller, and "ragged" is longer than any.
+    columns = sorted(
+        {column for line in lines.values() for column in line}, key=lambda text: (len(text), text)
+    )
+    cells = [(name, *(line.get(column, "") for column in columns)) for name, line in lines.items()]
+    return Table(f"{group} against {peer}, by {unit}", ("shape", *columns), cells)
+
+
+def _host_time(row: Row) -> Iterator[tuple[str, ...]]:
+    for peer, seconds in row.peers.items():
+        yield row.shape, duration(row.seconds), peer, duration(seconds), f"{seconds / row.seconds:.2f}"
+
+
+def _rollout(row: Row) -> tuple[str, ...]:
+    facts = row.facts
+    ours = duration(row.seconds), f"{facts['tokens'] / row.seconds:,.0f}"
+    theirs = ("", "", "")
+    if row.peers:
+        theirs = duration(row.peers[row.fastest_peer]), f"{row.ratio:.2f}", f"{facts['peer_distance']:.3f}"
+    return row.shape, *ours, *theirs, f"{facts['mismatches']:.0f} of {facts['checked']:.0f}"
+
+
+def _decode_step(row: Row) -> tuple[str, ...]:
+    step, host = duration(row.facts["step_seconds"]), duration(row.facts["host_seconds"])
+    return row.shape, step, f"{row.ceiling_share:.0%}", host, f"{row.facts['extra_bytes'] / 2**30:.2f} GiB"
 
 
 def _generation(row: Row) -> Iterator[tuple[str, ...]]:
@@ -78,29 +123,61 @@ def _absences(rows: Sequence[Row]) -> list[tuple[str, ...]]:
     return [(peer, ", ".join(dict.fromkeys(names)), reason) for (peer, reason), names in groups.items()]
 
 
-def tables(rows: Sequence[Row]) -> list[Table]:
-    operators = by_operator(rows)
-    headings = ("shape", "truewarp", "fastest peer", "its time", "ratio", "of ceiling", "other peers")
-    found = [
+def bar_table(rows: Sequence[Row], *, skip_unmeasured: bool = False) -> Table:
+    cells: list[tuple[str, ...]] = [
+        (bar.work, bar.peer, bar.demand, *bar.judge(rows), bar.style.format(bar.aim) if bar.aim else "")
+        for bar in bars()
+    ]
+    headings = ("work", "peer", "must reach", "measured", "holds", "aim")
+    return Table("Bars", headings, [line for line in cells if not (skip_unmeasured and NOT_MEASURED in line)])
+
+
+def _engine_tables(rows: Sequence[Row]) -> list[Table]:
+    groups = {group: [row for row in rows if row.group == group] for group in ON_HOST}
+    unlike = "log-probs unlike training's"
+    return [
+        Table(
+            "Rollout, 512 tokens in and 512 out",
+            ("model", "truewarp", "tokens/s", "peer", "ratio", "peer's log-probs off by", unlike),
+            [_rollout(row) for row in groups["rollout"]],
+        ),
+        Table(
+            "Decode steps of those rollouts",
+            ("model", "step", "weight bytes over copy bandwidth", "host time", "extra memory"),
+            [_decode_step(row) for row in groups["rollout"]],
+        ),
         Table(
             "Generation",
-            ("model", "engine", "tokens/s", "ratio", "log-probs unlike training's"),
-            [cells for row in rows if row.group == "generate" for cells in _generation(row)],
+            ("model", "engine", "tokens/s", "ratio", unlike),
+            [cells for row in groups["generate"] for cells in _generation(row)],
         ),
         Table(
             "Start",
             ("model", "start", "compiles", "compiling", "whole process"),
-            [cells for row in rows if row.group == "start" for cells in _starts(row)],
+            [cells for row in groups["start"] for cells in _starts(row)],
         ),
         Table(
-            "Operators",
-            ("operator", "rows", "geometric mean ratio", "worst", "best"),
-            [_summary(*item) for item in operators.items()],
+            "Host time of an eager call",
+            ("call", "truewarp", "peer", "its time", "ratio"),
+            [cells for row in groups["host_time"] for cells in _host_time(row)],
         ),
-        *(
-            Table(operator, headings, [_operator(row) for row in group])
-            for operator, group in operators.items()
-        ),
-        Table("Peers not timed", ("peer", "operators", "reason"), _absences(rows)),
     ]
+
+
+def tables(rows: Sequence[Row]) -> list[Table]:
+    operators = _by_operator(rows)
+    summary = [_summary(*item) for item in operators.items()]
+    found = [
+        *_engine_tables(rows),
+        Table(
+            "Operators against their fastest peers",
+            ("operator", "rows", "geometric mean", "worst", "best"),
+            summary,
+        ),
+        *(_grid(group, operators.get(group, ())) for group in _GRIDS),
+    ]
+    headings = ("shape", "truewarp", "fastest peer", "its time", "ratio", "of ceiling", "other peers")
+    for operator, group in operators.items():
+        found.append(Table(operator, headings, [_operator(row) for row in group], is_detail=True))
+    found.append(Table("Peers not timed", ("peer", "operators", "reason"), _absences(rows)))
     return [table for table in found if table.cells]

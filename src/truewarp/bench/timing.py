@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import itertools
 import math
 import statistics
@@ -15,12 +14,15 @@ from typing import Any, NamedTuple
 import torch
 
 from truewarp.bench.results import Ceilings
+from truewarp.rollout.capture import capture
 
 Run = Callable[[], Any]
 
-_ROUNDS = {"cuda": 15, "cpu": 7}
+_ROUNDS = {"cuda": 9, "cpu": 7}
 _MAX_COPIES = {"cuda": 4096, "cpu": 512}
 _TURN_SECONDS = {"cuda": 0.005, "cpu": 0.05}
+# Few enough eager calls that their launches fit in the driver's queue, so the host never waits.
+_EAGER_CALLS, _EAGER_ROUNDS = 200, 25
 
 
 class Loop(NamedTuple):
@@ -43,7 +45,10 @@ def _cache_bytes(device: torch.device) -> int:
 
 def copies_needed(device: torch.device, bytes_per_call: int) -> int:
     """Return how many sets of buffers to rotate through, so that the last cache holds none for long."""
-    return min(max(2, math.ceil(2.5 * _cache_bytes(device) / bytes_per_call)), _MAX_COPIES[device.type])
+    cache = _cache_bytes(device)
+    if bytes_per_call > 20 * cache:
+        return 1
+    return min(max(2, math.ceil(2.5 * cache / bytes_per_call)), _MAX_COPIES[device.type])
 
 
 @functools.cache
@@ -61,21 +66,6 @@ def measuring(device: torch.device) -> Iterator[None]:
         torch.cuda.empty_cache()
         yield
         torch.cuda.synchronize()
-
-
-def _capture(run: Run) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    # Collecting an older graph in the middle of a capture would invalidate it.
-    gc.disable()
-    try:
-        graph.capture_begin()
-        try:
-            run()
-        finally:
-            graph.capture_end()
-    finally:
-        gc.enable()
-    return graph
 
 
 def loop(device: torch.device, runs: Sequence[Run]) -> Loop:
@@ -103,7 +93,7 @@ def loop(device: torch.device, runs: Sequence[Run]) -> Loop:
         return Loop(functools.partial(rotate, calls), calls, ())
     # A replay always starts at the first buffer, so a graph must hold whole rotations.
     calls += -calls % len(runs)
-    return Loop(_capture(functools.partial(rotate, calls)).replay, calls, (runs, held))
+    return Loop(capture(functools.partial(rotate, calls)).replay, calls, (runs, held))
 
 
 def wall_seconds(device: torch.device, run: Run) -> float:
@@ -113,6 +103,26 @@ def wall_seconds(device: torch.device, run: Run) -> float:
     run()
     wait()
     return time.perf_counter() - started
+
+
+def _host_seconds(device: torch.device, run: Run) -> float:
+    """Time `run` until it returns, starting from an idle GPU."""
+    torch.cuda.synchronize(device)
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def race_on_host(device: torch.device, runs: Sequence[Run]) -> list[float]:
+    """Return the median host time of each eager call. They take turns."""
+
+    def repeat(run: Run) -> None:
+        for _ in range(_EAGER_CALLS):
+            run()
+
+    turns = [functools.partial(repeat, run) for run in runs] * _EAGER_ROUNDS
+    samples = [_host_seconds(device, turn) / _EAGER_CALLS for turn in turns]
+    return [statistics.median(samples[index :: len(runs)]) for index in range(len(runs))]
 
 
 def _event() -> torch.cuda.Event:

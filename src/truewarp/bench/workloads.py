@@ -1,6 +1,8 @@
-"""The shapes at which operators are timed, and the least work that each shape demands."""
+"""The shapes at which operators and the engine are timed, and the least work that each shape demands."""
 
 import dataclasses
+import itertools
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +25,13 @@ SMOLLM2_135M = DecoderConfig(
     context_length=8192,
     tied_embeddings=True,
 )
+GPU_MODELS = {"Qwen3-8B": QWEN3_8B, "Qwen3-0.6B": QWEN3_0_6B}
+
+# One layer's keys and values take 8 GiB at this count, and a row holds them several times over.
+_MOST_KEYS = 1 << 21
+_RAGGED_KEYS = (512, 32768)
+# The arguments that a model's layers share.
+_SHARED = ("cos_sin", "cu_seqlens_q", "cu_seqlens_k", "kv_lengths", "page_table")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +43,34 @@ class Workload:
     parameters: dict[str, Any]
     dtype: torch.dtype = torch.bfloat16
 
+    @property
+    def name(self) -> str:
+        return f"{self.operator} {self.shape}"
+
     def call(self, device: torch.device) -> Call:
         return suites()[self.operator].call(Draw(device, self.dtype), **self.parameters)
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """A rollout from random prompts, on a model with random weights."""
+
+    model: str
+    batch: int
+    prompt_tokens: int = 512
+    new_tokens: int = 512
+
+    @property
+    def shape(self) -> str:
+        return f"{self.model}, batch {self.batch}"
+
+    @property
+    def name(self) -> str:
+        return f"rollout {self.shape}"
+
+
+ROLLOUTS = [Load(model, batch) for model in GPU_MODELS for batch in (1, 32, 256)]
+ROLLOUT_PEER = "cuBLAS and FlashInfer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,30 +79,37 @@ class _Sizes:
     rows: tuple[int, ...]
     linear_rows: tuple[int, ...]
     sample_rows: tuple[int, ...]
+    # The deviation of the normal logits that are sampled from, by name.
+    logit_spreads: dict[str, float]
     logprob_rows: tuple[int, ...]
     # Requests, and the keys of each.
     prefills: tuple[tuple[int, int], ...]
     decodes: tuple[tuple[int, int], ...]
+    ragged_requests: tuple[int, ...]
 
 
 _SIZES = {
     "cuda": _Sizes(
-        models={"Qwen3-8B": QWEN3_8B, "Qwen3-0.6B": QWEN3_0_6B},
+        models=GPU_MODELS,
         rows=(16, 16384),
-        linear_rows=(1, 16, 64, 256, 4096),
-        sample_rows=(1, 64, 256),
+        linear_rows=(1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384),
+        sample_rows=(1, 16, 64, 256),
+        logit_spreads={"flat": 1.0, "peaked": 8.0},
         logprob_rows=(16, 4096),
         prefills=((16, 1024), (4, 4096), (1, 16384)),
-        decodes=((1, 1024), (1, 32768), (64, 4096), (256, 512)),
+        decodes=tuple(itertools.product((1, 4, 16, 64, 256), (512, 2048, 8192, 32768))),
+        ragged_requests=(16, 64, 256),
     ),
     "cpu": _Sizes(
         models={"SmolLM2-135M": SMOLLM2_135M},
         rows=(1, 1024),
         linear_rows=(1, 16, 512),
         sample_rows=(1, 16),
+        logit_spreads={"": 3.0},
         logprob_rows=(1, 256),
         prefills=((1, 1024),),
         decodes=((1, 256), (1, 4096), (16, 1024)),
+        ragged_requests=(),
     ),
 }
 
@@ -86,7 +128,7 @@ def _linear(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload
         "head": (model.vocab_size, hidden),
     }
     for part, (n, k) in weights.items():
-        for rows in sizes.linear_rows[:3] if part == "head" else sizes.linear_rows:
+        for rows in sizes.linear_rows:
             yield Workload("linear", f"{name} {part} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
 
 
@@ -100,27 +142,41 @@ def _row_wise(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Worklo
         "gelu": {"width": model.intermediate_size},
         "rope": {"heads": heads, "dim": model.head_dim, "context": 8192},
         "write_kv": {"heads": model.kv_heads, "dim": model.head_dim},
+        "rope_write_kv": {"heads": heads, "dim": model.head_dim, "context": 8192, "eps": 1e-6},
     }
     for operator, parameters in operators.items():
         for rows in sizes.rows:
             yield Workload(operator, f"{name}, {_count(rows)}", {"rows": rows, **parameters})
 
 
+def _ragged_lengths(requests: int) -> list[int]:
+    """Return lengths that are evenly spaced in their logarithm, in a fixed random order."""
+    shortest, longest = _RAGGED_KEYS
+    lengths = [
+        round(shortest * (longest / shortest) ** (index / (requests - 1))) for index in range(requests)
+    ]
+    return random.Random(0).sample(lengths, requests)
+
+
 def _attention(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload]:
-    def batch(requests: int, queries: int, keys: int) -> dict[str, Any]:
-        shape = {"requests": [(queries, keys)] * requests, "heads": (model.heads, model.kv_heads)}
-        return shape | {
+    def batch(queries: int, lengths: list[int]) -> dict[str, Any]:
+        return {
+            "requests": [(queries, keys) for keys in lengths],
+            "heads": (model.heads, model.kv_heads),
             "dim": model.head_dim,
             "return_lse": False,
             "max_seqlen_q": queries,
-            "max_seqlen_k": keys,
+            "max_seqlen_k": max(lengths),
         }
 
     for operator in ("attention", "paged_attention"):
         for requests, keys in sizes.prefills:
-            yield Workload(operator, f"{name} prefill {requests}x{keys}", batch(requests, keys, keys))
-    for requests, keys in sizes.decodes:
-        yield Workload("paged_attention", f"{name} decode {requests}x{keys}", batch(requests, 1, keys))
+            yield Workload(operator, f"{name} prefill {requests}x{keys}", batch(keys, [keys] * requests))
+    decodes = {f"{requests}x{keys}": [keys] * requests for requests, keys in sizes.decodes}
+    decodes |= {f"{requests} ragged": _ragged_lengths(requests) for requests in sizes.ragged_requests}
+    for label, lengths in decodes.items():
+        if sum(lengths) <= _MOST_KEYS:
+            yield Workload("paged_attention", f"{name} decode {label}", batch(1, lengths))
 
 
 def _logits(vocabulary: int, sizes: _Sizes) -> Iterator[Workload]:
@@ -128,11 +184,12 @@ def _logits(vocabulary: int, sizes: _Sizes) -> Iterator[Workload]:
         parameters = {"rows": rows, "vocabulary": vocabulary}
         yield Workload("token_logprobs", f"vocabulary {vocabulary}, {_count(rows)}", parameters)
     filters = {"unfiltered": {}, "top-k top-p": {"top_k": 50, "top_p": 0.9}, "top-p alone": {"top_p": 0.9}}
-    for label, settings in filters.items():
-        for rows in sizes.sample_rows:
-            shape = f"vocabulary {vocabulary} {label}, {_count(rows)}"
-            sizing = {"rows": rows, "vocabulary": vocabulary, "scale": 3.0}
-            yield Workload("sample", shape, sizing | settings, torch.float32)  # type: ignore[operator]
+    for (label, settings), (kind, scale), rows in itertools.product(
+        filters.items(), sizes.logit_spreads.items(), sizes.sample_rows
+    ):
+        shape = f"vocabulary {vocabulary} {label} {kind}".rstrip() + f", {_count(rows)}"
+        sizing = {"rows": rows, "vocabulary": vocabulary, "scale": scale}
+        yield Workload("sample", shape, sizing | settings, torch.float32)  # type: ignore[operator]
 
 
 def workloads(device_type: str) -> list[Workload]:
@@ -147,11 +204,21 @@ def workloads(device_type: str) -> list[Workload]:
     return sorted(found, key=lambda workload: operators.index(workload.operator))
 
 
+def eager_workloads() -> list[Workload]:
+    """Return the GPU's workloads whose host time is measured too. `linear` launches differently by size."""
+    wanted = {
+        "rms_norm Qwen3-8B, 16 rows",
+        "linear Qwen3-8B qkv 6144x4096, 16 rows",
+        "linear Qwen3-8B qkv 6144x4096, 512 rows",
+    }
+    return [workload for workload in workloads("cuda") if workload.name in wanted]
+
+
 def another(call: Call) -> Call:
-    """Return the same work on other memory. Lookup tables stay, as they would in a model."""
+    """Return the same work on other memory. Lookup and page tables stay, as they would in a model."""
     if call.suite.name == "embedding":
         return call.replace(tokens=call.draw.integers(0, len(call["weight"]), len(call["tokens"])))
-    return call.map(torch.clone, [name for name in call.arguments if name != "cos_sin"])
+    return call.map(torch.clone, [name for name in call.arguments if name not in _SHARED])
 
 
 def bytes_moved(call: Call, outputs: Outputs) -> int:
@@ -160,10 +227,10 @@ def bytes_moved(call: Call, outputs: Outputs) -> int:
     match call.suite.name:
         case "embedding":
             return 2 * written
-        case "rope":
-            return 2 * written + min(len(call["q"]), len(call["cos_sin"])) * call["cos_sin"][0].nbytes
-        case "write_kv":
-            return 2 * (call["k"].nbytes + call["v"].nbytes)
+        case "rope" | "write_kv" | "rope_write_kv":
+            heads = sum(call[name].nbytes for name in ("q", "k", "v") if name in call.arguments)
+            angles = call["cos_sin"][: len(call["k"])].nbytes if "cos_sin" in call.arguments else 0
+            return 2 * heads + angles
     return written + sum(value.nbytes for value in call.arguments.values() if isinstance(value, Tensor))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from truewarp.bench import results, tables
+from truewarp.bench import results
 from truewarp.cli.terminal import console, plain
 
 
@@ -39,11 +39,19 @@ def _note(message: str) -> None:
 
 
 def _print_tables(device: str, latest: results.Run) -> None:
+    from truewarp.bench import tables
+
     screen = console()
     if not screen.is_terminal:
         screen.width = 160
     screen.print(plain(f"{device}, {tables.describe(latest)}"))
-    for title, headings, cells in tables.tables(latest.rows):
+    shown = tables.tables(latest.rows)
+    # The bars come last, where a terminal leaves them in view.
+    if results.Results(device, [latest]).on_gpu:
+        shown.append(tables.bar_table(latest.rows, skip_unmeasured=True))
+    for title, headings, cells, _ in shown:
+        if not cells:
+            continue
         table = Table(*headings, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
         for row in cells:
             table.add_row(*map(plain, row))
@@ -57,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         page.write(arguments.output, arguments.page)
         return 0
 
-    from truewarp.bench import session
+    from truewarp.bench import session, tables
     from truewarp.ops.devices import choose_device
     from truewarp.ops.verification import machine, trials
 
@@ -69,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     name = machine.describe(device)["device"]
     path = results.path_for(arguments.output, name)
-    stored = results.read(path) if path.exists() else results.Results(name, [])
+    stored = session.still_defined(results.read(path), device) if path.exists() else results.Results(name, [])
     arguments.output.mkdir(parents=True, exist_ok=True)
     trials.require_kernels(device)
 

@@ -6,8 +6,12 @@ be timed. Only that function is timed, so no peer pays for a conversion or a pla
 
 from truewarp.bench.peers import from_flashinfer, from_torch
 from truewarp.bench.peers.from_torch import Peer
+from truewarp.ops.verification.suite import Call
 
 
-def peers_of(operator: str, device_type: str) -> dict[str, Peer]:
-    found = from_torch.peers(operator, device_type)
-    return found | from_flashinfer.peers(operator) if device_type == "cuda" else found
+def peers_of(call: Call) -> list[tuple[str, Peer]]:
+    """Return the peers by name. A name repeats where a library has several ways and none is always best."""
+    found = list(from_torch.peers(call).items())
+    if call.draw.device.type == "cuda":
+        found += [("FlashInfer", way) for way in from_flashinfer.ways(call)]
+    return found

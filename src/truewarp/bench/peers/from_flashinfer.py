@@ -6,25 +6,26 @@ import importlib
 import importlib.util
 import operator
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truewarp.bench import processes
-from truewarp.bench.peers.from_torch import Peer
+from truewarp.bench.peers.from_torch import Peer, Writer, is_ragged
 from truewarp.bench.timing import Run
 from truewarp.ops.verification.suite import Call
 
 _ATTENTION = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32, 128, 128, 0, False, False, False)
 
-# The functions that compile FlashInfer's modules, with their arguments and the operators that they serve.
+# The functions that compile FlashInfer's modules, with their arguments and the rows that they serve.
+# A rollout needs them all.
 _MODULES: dict[str, tuple[str, tuple[Any, ...], set[str]]] = {
-    "norm": ("norm.get_norm_module", (), {"rms_norm", "add_rms_norm"}),
+    "norm": ("norm.get_norm_module", (), {"rms_norm", "add_rms_norm", "rope_write_kv", "host_time"}),
     "activation": ("activation.get_act_and_mul_module", ("silu",), {"gated_activation"}),
-    "rope": ("rope.get_rope_module", (), {"rope"}),
-    "page": ("page.get_page_module", (), {"write_kv"}),
+    "rope": ("rope.get_rope_module", (), {"rope", "rope_write_kv"}),
+    "page": ("page.get_page_module", (), {"write_kv", "rope_write_kv"}),
     "sampling": ("sampling.get_sampling_module", (), {"sample"}),
     "fa2": ("prefill.get_batch_prefill_module", ("fa2", *_ATTENTION), {"paged_attention"}),
     "fa3": ("prefill.get_batch_prefill_module", ("fa3", *_ATTENTION), {"attention", "paged_attention"}),
@@ -32,7 +33,7 @@ _MODULES: dict[str, tuple[str, tuple[Any, ...], set[str]]] = {
 
 
 @functools.cache
-def _flashinfer() -> Any:
+def flashinfer() -> Any:
     if not importlib.util.find_spec("flashinfer"):
         raise ModuleNotFoundError("flashinfer-python is not installed")
     # Its other norm kernels need the CuTe DSL, which is a separate install.
@@ -42,29 +43,28 @@ def _flashinfer() -> Any:
 
 def compile_module(name: str) -> None:
     path, arguments, _ = _MODULES[name]
-    operator.attrgetter(path)(_flashinfer())(*arguments)
+    operator.attrgetter(path)(flashinfer())(*arguments)
 
 
 @contextlib.contextmanager
-def compiling_ahead(operators: Collection[str], device: torch.device) -> Iterator[None]:
-    """Compile the modules side by side, since one takes up to minutes.
+def compiling_ahead(groups: Collection[str], device: torch.device) -> Iterator[Callable[[], object]]:
+    """Compile the modules side by side, since one takes up to minutes. Yield a function that awaits them.
 
     A peer that needs one sooner waits on FlashInfer's own lock. If a compile fails here, it fails again
     there and is reported.
     """
-    wanted = [name for name, (_, _, served) in _MODULES.items() if not served.isdisjoint(operators)]
+    wanted = [name for name, (_, _, served) in _MODULES.items() if {*served, "rollout"} & {*groups}]
     if device.type != "cuda" or not importlib.util.find_spec("flashinfer"):
         wanted = []
     elif torch.cuda.get_device_capability(device)[0] != 9:
         wanted = [name for name in wanted if name != "fa3"]
-    with contextlib.ExitStack() as children:
-        for name in wanted:
-            children.enter_context(processes.in_background(compile_module, name))
-        yield
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(processes.in_background(compile_module, name)) for name in wanted]
+        yield lambda: [child.wait() for child in children]
 
 
 def _add_rms_norm(call: Call) -> Run:
-    fused, x, residual = _flashinfer().fused_add_rmsnorm, call["x"].clone(), call["residual"].clone()
+    fused, x, residual = flashinfer().fused_add_rmsnorm, call["x"].clone(), call["residual"].clone()
 
     def run() -> tuple[Tensor, Tensor]:
         fused(x, residual, call["weight"], call["eps"])
@@ -75,80 +75,126 @@ def _add_rms_norm(call: Call) -> Run:
 
 def _rope(call: Call) -> Run:
     q, k = call["q"], call["k"]
-    rotate = _flashinfer().apply_rope_with_cos_sin_cache
+    rotate = flashinfer().apply_rope_with_cos_sin_cache
     return functools.partial(
         rotate, call["positions"], q.flatten(1), k.flatten(1), q.shape[2], call["cos_sin"]
     )
 
 
-def _write_kv(call: Call) -> Run:
+def _writer(call: Call) -> Writer:
     """In one request that owns every page in order, a token's position is its slot."""
-    append, caches = _flashinfer().append_paged_kv_cache, (call["k_cache"].clone(), call["v_cache"].clone())
+    append, caches = flashinfer().append_paged_kv_cache, (call["k_cache"].clone(), call["v_cache"].clone())
     (pages, page_size), slots = caches[0].shape[:2], call["slots"].int()
     counting = torch.arange(pages + 1, dtype=torch.int32, device=slots.device)
     request = (counting[:-1], counting[:2] * pages, counting[1:2] * page_size)
     owners = torch.zeros_like(slots)
 
-    def run() -> tuple[Tensor, Tensor]:
-        append(call["k"], call["v"], owners, slots, caches, *request)
+    def write(k: Tensor) -> tuple[Tensor, Tensor]:
+        append(k, call["v"], owners, slots, caches, *request)
         return caches
+
+    return write
+
+
+def _rope_write_kv(call: Call) -> Run:
+    """Its own fusion of these steps writes only FP8."""
+    kernels, write, (q_weight, k_weight) = flashinfer(), _writer(call), call["norm_weights"]
+
+    def run() -> tuple[Tensor, ...]:
+        q, k = (
+            kernels.rmsnorm(call["q"], q_weight, call["eps"]),
+            kernels.rmsnorm(call["k"], k_weight, call["eps"]),
+        )
+        kernels.apply_rope_with_cos_sin_cache_inplace(call["positions"], q, k, q.shape[2], call["cos_sin"])
+        return q, *write(k)
 
     return run
 
 
-def _sample(call: Call) -> Run:
-    sampling, logits = _flashinfer().sampling, call["logits"]
+def _noise(call: Call) -> dict[str, Any]:
+    """Without a seed and an offset it reads torch's generator, which a graph capture forbids."""
+    return {"seed": int(call.draw.integers(0, 2**31, 1)), "offset": 0, "deterministic": False}
+
+
+def _sample_from_logits(call: Call) -> Run:
+    return functools.partial(flashinfer().sampling.sampling_from_logits, call["logits"], **_noise(call))
+
+
+def _sample_from_probs(call: Call) -> Run:
+    """These are the steps of `top_k_top_p_sampling_from_logits`, with a faster softmax than torch's."""
+    sampling, logits, noise = flashinfer().sampling, call["logits"], _noise(call)
     top_k, top_p = call.arguments.get("top_k"), call.arguments.get("top_p")
-    # Without these it reads torch's generator, which a graph capture forbids.
-    noise = {"seed": int(call.draw.integers(0, 2**31, 1)), "offset": 0}
-    if top_k:
-        return functools.partial(sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, **noise)
-    if top_p:
-        return lambda: sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p, **noise)
-    return functools.partial(sampling.sampling_from_logits, logits, **noise)
+
+    def run() -> Tensor:
+        probs = sampling.softmax(sampling.top_k_mask_logits(logits, top_k) if top_k else logits)
+        if top_p:
+            return sampling.top_p_sampling_from_probs(probs, top_p, **noise)
+        return sampling.sampling_from_probs(probs, **noise)
+
+    return run
 
 
 @functools.cache
-def _workspace(device: torch.device) -> Tensor:
+def workspace(device: torch.device) -> Tensor:
     return torch.zeros(512 << 20, dtype=torch.uint8, device=device)
 
 
 def _attention(call: Call) -> Run:
     q, k = call["q"], call["k"]
-    wrapper = _flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(q.device))
+    wrapper = flashinfer().BatchPrefillWithRaggedKVCacheWrapper(workspace(q.device))
     sizes = (q.shape[1], k.shape[1], q.shape[2])
     wrapper.plan(call["cu_seqlens_q"], call["cu_seqlens_k"], *sizes, causal=True, q_data_type=q.dtype)
     return functools.partial(wrapper.run, q, k, call["v"])
 
 
-def _paged_attention(call: Call) -> Run:
-    q, lengths, table = call["q"], call["kv_lengths"], call["page_table"]
-    _, page_size, kv_heads, dim = call["k_cache"].shape
+@functools.lru_cache(maxsize=1)
+def _paged_plan(
+    offsets: Tensor, lengths: Tensor, table: Tensor, sizes: tuple[int, ...], decoding: bool, split_keys: int
+) -> Any:
+    """The copies of a call share one plan, as the layers of a model do."""
+    page_size, device = sizes[-1], table.device
     counts = -(-lengths // page_size)
-    offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-    pages = table[torch.arange(table.shape[1], device=q.device) < counts[:, None]]
-    layout = (offsets, pages, (lengths - 1) % page_size + 1, q.shape[1], kv_heads, dim, page_size)
-    if call["max_seqlen_q"] == 1:
-        decoder = _flashinfer().BatchDecodeWithPagedKVCacheWrapper
-        wrapper = decoder(_workspace(q.device), use_tensor_cores=True)
-        wrapper.plan(*layout, q_data_type=q.dtype)
+    indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+    pages = table[torch.arange(table.shape[1], device=device) < counts[:, None]]
+    layout = (indptr, pages, (lengths - 1) % page_size + 1, *sizes)
+    if decoding:
+        wrapper = flashinfer().BatchDecodeWithPagedKVCacheWrapper(workspace(device), use_tensor_cores=True)
+        wrapper.plan(*layout, q_data_type=torch.bfloat16, fixed_split_size=split_keys // page_size or None)
     else:
-        wrapper = _flashinfer().BatchPrefillWithPagedKVCacheWrapper(_workspace(q.device))
-        wrapper.plan(call["cu_seqlens_q"], *layout, causal=True, q_data_type=q.dtype)
-    return functools.partial(wrapper.run, q, (call["k_cache"], call["v_cache"]))
+        wrapper = flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace(device))
+        wrapper.plan(offsets, *layout, causal=True, q_data_type=torch.bfloat16)
+    return wrapper
+
+
+def _paged_attention(call: Call, split_keys: int = 0) -> Run:
+    q, caches = call["q"], (call["k_cache"], call["v_cache"])
+    _, page_size, kv_heads, dim = caches[0].shape
+    requests = call["cu_seqlens_q"], call["kv_lengths"], call["page_table"]
+    sizes = q.shape[1], kv_heads, dim, page_size
+    wrapper = _paged_plan(*requests, sizes, call["max_seqlen_q"] == 1, split_keys)
+    # Without `out`, its prefill would first fill the result with zeros.
+    return lambda: wrapper.run(q, caches, out=torch.empty_like(q))
 
 
 _PEERS: dict[str, Peer] = {
     "add_rms_norm": _add_rms_norm,
     "attention": _attention,
-    "gated_activation": lambda call: functools.partial(_flashinfer().silu_and_mul, call["x"]),
+    "gated_activation": lambda call: functools.partial(flashinfer().silu_and_mul, call["x"]),
     "paged_attention": _paged_attention,
-    "rms_norm": lambda call: functools.partial(_flashinfer().rmsnorm, call["x"], call["weight"], call["eps"]),
+    "rms_norm": lambda call: functools.partial(flashinfer().rmsnorm, call["x"], call["weight"], call["eps"]),
     "rope": _rope,
-    "sample": _sample,
-    "write_kv": _write_kv,
+    "rope_write_kv": _rope_write_kv,
+    "sample": _sample_from_probs,
+    "write_kv": lambda call: functools.partial(_writer(call), call["k"]),
 }
 
 
-def peers(name: str) -> dict[str, Peer]:
-    return {"FlashInfer": _PEERS[name]} if name in _PEERS else {}
+def ways(call: Call) -> list[Peer]:
+    name = call.suite.name
+    found = [_PEERS[name]] if name in _PEERS else []
+    if name == "sample" and "top_p" not in call.arguments:
+        found.append(_sample_from_logits)
+    # Left to itself the planner splits no request of a large batch, and the longest then ends last, alone.
+    if is_ragged(call):
+        found.append(functools.partial(_paged_attention, split_keys=2048))
+    return found

@@ -12,6 +12,8 @@ from truewarp.bench.timing import Run
 from truewarp.ops.verification.suite import Call
 
 Peer = Callable[[Call], Run]
+# Stores these keys and a call's values in copies of its caches, and returns the copies.
+Writer = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def _rms_norm(call: Call) -> Run:
@@ -40,23 +42,37 @@ def _linear_in_fp32(call: Call) -> Run:
     return functools.partial(functional.linear, call["x"].float(), call["weight"].float())
 
 
-def _rope(call: Call) -> Run:
+def _rotation(call: Call) -> Callable[[Tensor], Tensor]:
     """A model looks its rows of the table up once for all layers, so that is not timed."""
     cos, sin = call["cos_sin"][call["positions"]].to(call["q"].dtype)[:, None].chunk(2, -1)
     cos, sin, half = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), cos.shape[-1]
-    return lambda: tuple(torch.addcmul(x * cos, x.roll(half, -1), sin) for x in (call["q"], call["k"]))
+    return lambda x: torch.addcmul(x * cos, x.roll(half, -1), sin)
 
 
-def _write_kv(call: Call) -> Run:
+def _writer(call: Call) -> Writer:
     caches = call["k_cache"].clone(), call["v_cache"].clone()
     k_rows, v_rows = (cache.flatten(0, 1) for cache in caches)
 
-    def run() -> tuple[Tensor, Tensor]:
-        k_rows.index_copy_(0, call["slots"], call["k"])
+    def write(k: Tensor) -> tuple[Tensor, Tensor]:
+        k_rows.index_copy_(0, call["slots"], k)
         v_rows.index_copy_(0, call["slots"], call["v"])
         return caches
 
-    return run
+    return write
+
+
+def _rope(call: Call) -> Run:
+    rotate = _rotation(call)
+    return lambda: (rotate(call["q"]), rotate(call["k"]))
+
+
+def _rope_write_kv(call: Call) -> Run:
+    rotate, write, (q_weight, k_weight) = _rotation(call), _writer(call), call["norm_weights"]
+
+    def prepare(x: Tensor, weight: Tensor) -> Tensor:
+        return rotate(functional.rms_norm(x, weight.shape, weight, call["eps"]))
+
+    return lambda: (prepare(call["q"], q_weight), *write(prepare(call["k"], k_weight)))
 
 
 def _attention(call: Call, backend: SDPBackend) -> Run:
@@ -75,6 +91,24 @@ def _attention(call: Call, backend: SDPBackend) -> Run:
         return out.transpose(1, 2)
 
     return run
+
+
+def _ragged_decode(call: Call) -> Run:
+    """Requests of different lengths need FlashAttention's packed form, which SDPA does not expose."""
+    q, lengths, table = call["q"], call["kv_lengths"], call["page_table"]
+    owners, offsets = torch.repeat_interleave(lengths), functional.pad(lengths.cumsum(0), (1, 0)).int()
+    positions, page_size = (
+        torch.arange(len(owners), device=q.device) - offsets[owners],
+        call["k_cache"].shape[1],
+    )
+    slots = table[owners, positions // page_size], positions % page_size
+    packed = q, call["k_cache"][slots], call["v_cache"][slots], call["cu_seqlens_q"], offsets
+    options = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
+    return lambda: torch.ops.aten._flash_attention_forward(*packed, 1, call["max_seqlen_k"], **options)[0]
+
+
+def is_ragged(call: Call) -> bool:
+    return "kv_lengths" in call.arguments and int(call["kv_lengths"].min()) < call["max_seqlen_k"]
 
 
 def _sample(call: Call) -> Run:
@@ -108,14 +142,17 @@ _EAGER: dict[str, Peer] = {
     "linear": lambda call: functools.partial(functional.linear, call["x"], call["weight"]),
     "rms_norm": _rms_norm,
     "rope": _rope,
+    "rope_write_kv": _rope_write_kv,
     "sample": _sample,
     "token_logprobs": lambda call: functools.partial(_logprobs, call["logits"], call["tokens"]),
-    "write_kv": _write_kv,
+    "write_kv": lambda call: functools.partial(_writer(call), call["k"]),
 }
 
 
-def peers(operator: str, device_type: str) -> dict[str, Peer]:
-    on_gpu = device_type == "cuda"
+def peers(call: Call) -> dict[str, Peer]:
+    operator, on_gpu = call.suite.name, call.draw.device.type == "cuda"
+    if is_ragged(call):
+        return {"torch flash": _ragged_decode}
     if operator in ("attention", "paged_attention"):
         backends = {"torch SDPA": SDPBackend.FLASH_ATTENTION}
         if on_gpu:

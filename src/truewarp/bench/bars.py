@@ -1,0 +1,149 @@
+"""The speeds that truewarp sets itself on Hopper, and whether a GPU's rows reach them."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from truewarp.bench.results import Row
+from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS, Workload, eager_workloads, workloads
+
+NOT_MEASURED = "not measured"
+
+_ROW_WISE = ("rms_norm", "add_rms_norm", "rope", "gated_activation", "gelu", "write_kv", "rope_write_kv")
+_SMALLER_BATCH = {
+    large.name: small.name for small, large in itertools.pairwise(ROLLOUTS) if small.model == large.model
+}
+
+# A row's figure, if it has one. It may also depend on the device's other rows, which come by name.
+_Figure = Callable[[Row, Mapping[str, Row]], float | None]
+
+
+class Verdict(NamedTuple):
+    measured: str
+    holds: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Bar:
+    work: str
+    peer: str
+    rows: Sequence[str]
+    figure: _Figure
+    # What every row must reach, and what their geometric mean must.
+    each: float | None = None
+    mean: float | None = None
+    aim: float | None = None
+    style: str = "{:.2f}"
+    # The rows must stay at or under `each`.
+    is_limit: bool = False
+
+    @property
+    def demand(self) -> str:
+        each = "at most" if self.is_limit else "none under" if len(self.rows) > 1 else "at least"
+        parts = (("geometric mean", self.mean), (each, self.each))
+        return ", ".join(f"{name} {self.style.format(bar)}" for name, bar in parts if bar is not None)
+
+    def judge(self, stored: Sequence[Row]) -> Verdict:
+        """A bar holds only if every one of its rows was measured, against every peer that it names."""
+        by_name = {row.name: row for row in stored}
+        found = (self.figure(by_name[name], by_name) for name in self.rows if name in by_name)
+        figures = [figure for figure in found if figure is not None]
+        if not figures:
+            return Verdict("", NOT_MEASURED)
+        worst = max(figures) if self.is_limit else min(figures)
+        fails = self.each is not None and (worst > self.each if self.is_limit else worst < self.each)
+        measured = ("worst " if len(self.rows) > 1 else "") + self._show(worst, self.each)
+        if len(figures) < len(self.rows):
+            return Verdict(
+                f"{measured} in {len(figures)} of {len(self.rows)} rows", "no" if fails else "incomplete"
+            )
+        if len(figures) > 1 and not self.is_limit:
+            mean = statistics.geometric_mean(figures)
+            fails |= self.mean is not None and mean < self.mean
+            measured = f"geometric mean {self._show(mean, self.mean)}, {measured}"
+        return Verdict(measured, "no" if fails else "yes")
+
+    def _show(self, figure: float, bar: float | None) -> str:
+        """A miss that rounds to its bar is marked, or it would read as a pass."""
+        text = self.style.format(figure)
+        if (
+            bar is None
+            or text != self.style.format(bar)
+            or (figure <= bar if self.is_limit else figure >= bar)
+        ):
+            return text
+        return f"just {'over' if self.is_limit else 'under'} {text}"
+
+
+def _against(*peers: str) -> _Figure:
+    return lambda row, _: row.ratio_against(*peers)
+
+
+def _extra_gibibytes(row: Row, _: Mapping[str, Row]) -> float:
+    return row.facts["extra_bytes"] / 2**30
+
+
+def _host_growth(row: Row, others: Mapping[str, Row]) -> float | None:
+    if (smaller := others.get(_SMALLER_BATCH[row.name])) is None:
+        return None
+    now, before = (each.facts["host_seconds"] / each.facts["batch"] for each in (row, smaller))
+    return now / before
+
+
+def _operator_bars(every: Sequence[Workload]) -> Iterator[Bar]:
+    def names(*operators: str, word: str = "", rows: Container[int] | None = None) -> list[str]:
+        chosen = [each for each in every if each.operator in operators and word in each.shape]
+        return [each.name for each in chosen if rows is None or each.parameters["rows"] in rows]
+
+    cublas, flashinfer = _against("cuBLAS"), _against("FlashInfer")
+    few, many = names("linear", rows=range(1, 65)), names("linear", rows=range(128, 16385))
+    yield Bar("linear, 1 to 64 rows", "cuBLAS", few, cublas, mean=1.0, aim=1.15)
+    yield Bar("linear, 128 to 16,384 rows", "cuBLAS", many, cublas, mean=0.95, each=0.85, aim=1.05)
+
+    prefills, faster = names("attention", "paged_attention", word="prefill"), _against("cuDNN", "FlashInfer")
+    peers = "the faster of cuDNN and FlashInfer"
+    yield Bar("prefill, 1k to 16k, packed and paged", peers, prefills, faster, each=0.9, aim=1.05)
+    work = "paged decode, batch 1 to 256, 512 to 32k keys, ragged too"
+    decodes = names("paged_attention", word="decode")
+    yield Bar(work, "FlashInfer", decodes, flashinfer, mean=1.0, each=0.85, aim=1.1)
+
+    work, peers = "norms, rope, activations and write_kv", "the faster of FlashInfer and torch"
+    few, many = (names(*_ROW_WISE, rows=[rows]) for rows in (16, 16384))
+    yield Bar(f"{work}, 16 rows", peers, few, _against("FlashInfer", "torch"), each=1.0)
+    yield _share_bar(f"{work}, 16,384 rows", "copy bandwidth", many, 0.9, aim=0.95)
+
+    for label, bar in (("top-k top-p", 2.0), ("top-p alone", 1.2)):
+        work = f"sample, {label}, batch 1 to 256, flat and peaked"
+        yield Bar(work, "FlashInfer", names("sample", word=label), flashinfer, each=bar, aim=5.0)
+    many = names("token_logprobs", rows=[4096])
+    yield _share_bar("token_logprobs, 4096x151,936", "copy bandwidth", many, 0.85, aim=1.0)
+
+
+def _share_bar(work: str, ceiling: str, rows: Sequence[str], share: float, aim: float) -> Bar:
+    return Bar(work, ceiling, rows, lambda row, _: row.ceiling_share, each=share, aim=aim, style="{:.0%}")
+
+
+def _host_bars() -> Iterator[Bar]:
+    for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
+        rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
+        yield Bar(f"host time of an eager {operator}", peer, rows, _against(peer), each=bar, aim=1.2)
+
+
+def _engine_bars() -> Iterator[Bar]:
+    ceiling = "weight bytes over copy bandwidth"
+    yield _share_bar("decode step, Qwen3-8B, batch 1", ceiling, ["rollout Qwen3-8B, batch 1"], 0.75, aim=0.9)
+    work = "whole rollout at batch 1, 32 and 256; 512 tokens in, 512 out"
+    peer = f"the same decoder on {ROLLOUT_PEER}"
+    yield Bar(work, peer, [load.name for load in ROLLOUTS], _against(ROLLOUT_PEER), each=1.0, aim=1.2)
+
+    largest = [load.name for load in ROLLOUTS if load.batch == 256]
+    work = "engine's memory beyond weights and KV pages, batch 256"
+    yield Bar(work, "", largest, _extra_gibibytes, each=3.0, style="{:.2f} GiB", is_limit=True)
+    work, peer = "engine's host time a step, for each request", "the next smaller batch"
+    yield Bar(work, peer, list(_SMALLER_BATCH), _host_growth, each=1.0, is_limit=True)
+
+
+def bars() -> list[Bar]:
+    return [*_operator_bars(workloads("cuda")), *_host_bars(), *_engine_bars()]
