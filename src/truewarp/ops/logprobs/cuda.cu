@@ -1,6 +1,8 @@
-// A block takes a row. Each segment of the vocabulary is summed by one warp against its own maximum, and
-// the first warp then joins the segments in double. How many warps share the work changes no sum.
-#include "truewarp/cuda/launch.cuh"
+// A cluster of blocks takes a row. Each segment of the vocabulary is summed by one warp against its own
+// maximum, and the first warp then joins the segments in double. How many warps share the work changes no
+// sum.
+#include "truewarp/cuda/approximate.cuh"
+#include "truewarp/cuda/cluster.cuh"
 #include "truewarp/cuda/reduce.cuh"
 
 namespace truewarp {
@@ -8,12 +10,15 @@ namespace {
 
 constexpr int kLanePacks = 4;
 constexpr int kSegmentSize = kWarpSize * kLanePacks * kPackSize;
-constexpr double kLn2 = 0.6931471805599453;
+constexpr double kLog2E = 1.4426950408889634;
 
 // With z the scaled logits less their maximum, in bits: the sums of 2^z and of z * 2^z.
-struct Segment {
-  float max, mass, weighted;
+template <typename Real>
+struct Sums {
+  float max;
+  Real mass, weighted;
 };
+using Segment = Sums<float>;
 
 template <typename T>
 struct Arguments {
@@ -48,7 +53,7 @@ __device__ __forceinline__ Segment sum_segment(const Row<T>& logits, int64_t sta
     float pack_mass = 0.0f;
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
-      const float z = (values[p][i] - base) * bits_per_logit, term = exp2f(z);
+      const float z = (values[p][i] - base) * bits_per_logit, term = fast_exp2(z);
       pack_mass += term;
       if (kEntropy && term != 0.0f) weighted = fmaf(z, term, weighted);
     }
@@ -57,43 +62,71 @@ __device__ __forceinline__ Segment sum_segment(const Row<T>& logits, int64_t sta
   return {max, warp_reduce(mass, Sum{}), kEntropy ? warp_reduce(weighted, Sum{}) : 0.0f};
 }
 
-template <typename T, bool kEntropy>
-__global__ void __launch_bounds__(kMaxThreads) row_logprob(const __grid_constant__ Arguments<T> arguments) {
-  admit_next_kernel();
-  await_inputs();
-  extern __shared__ Segment segments[];
-  const int64_t row = blockIdx.x;
-  const Row<T> logits = arguments.logits[row];
-  const int count = ceil_div(logits.width, kSegmentSize), lane = threadIdx.x % kWarpSize;
-  const float given = arguments.temperature[row];
-  const double temperature = given > 0 ? given : 1.0f, bits_per_logit = 1 / (temperature * kLn2);
-
-  for (int index = threadIdx.x / kWarpSize; index < count; index += blockDim.x / kWarpSize) {
-    const Segment segment = sum_segment<kEntropy>(logits, index * kSegmentSize, bits_per_logit);
-    if (lane == 0) segments[index] = segment;
-  }
-  __syncthreads();
-  if (threadIdx.x >= kWarpSize) return;
-
-  float lane_max = -INFINITY;
-  for (int index = lane; index < count; index += kWarpSize) lane_max = fmaxf(lane_max, segments[index].max);
-  const double max = warp_reduce(lane_max, Max{});
+// Joins the segments against the row's maximum. All lanes of one warp call this together.
+template <bool kEntropy>
+__device__ __forceinline__ Sums<double> join(const Segment* segments, int count, float bits_per_logit) {
+  const int lane = threadIdx.x % kWarpSize;
+  float max = -INFINITY;
+  for (int index = lane; index < count; index += kWarpSize) max = fmaxf(max, segments[index].max);
+  max = warp_reduce(max, Max{});
   double mass = 0, weighted = 0;
   for (int index = lane; index < count; index += kWarpSize) {
     const Segment segment = segments[index];
-    if (segment.mass == 0.0f) continue;
-    const double shift = (segment.max - max) * bits_per_logit, factor = exp2(shift);
+    const float shift = (segment.max - max) * bits_per_logit;
+    const double factor = fast_exp2(shift);
     mass += segment.mass * factor;
-    weighted += (segment.weighted + shift * segment.mass) * factor;
+    if (kEntropy && factor != 0) weighted += (segment.weighted + double{shift} * segment.mass) * factor;
   }
-  mass = warp_reduce(mass, Sum{});
-  weighted = warp_reduce(weighted, Sum{});
-  if (lane != 0) return;
+  return {max, warp_reduce(mass, Sum{}), kEntropy ? warp_reduce(weighted, Sum{}) : 0.0};
+}
 
+template <typename T, bool kEntropy>
+__global__ void __launch_bounds__(kMaxThreads) row_logprob(const __grid_constant__ Arguments<T> arguments) {
+  admit_next_kernel();
+  extern __shared__ Segment segments[];
+  const int64_t row = Cluster::index();
+  const Row<T> logits = arguments.logits[row];
+  const int count = ceil_div(logits.width, kSegmentSize), warps = blockDim.x / kWarpSize;
+  const int warp = Cluster::rank() * warps + threadIdx.x / kWarpSize;
+  Cluster::sync();  // The first block has now started, so its shared memory can be written.
+  Segment* const gathered = Cluster::in_block(0, segments);
+  await_inputs();
   const int64_t token = arguments.tokens[row];
-  const float logit = token >= 0 && token < logits.width ? static_cast<float>(logits[token]) : NAN;
-  arguments.out[row] = token < 0 ? 0.0 : (logit - max) / temperature - log(mass);
-  if (kEntropy) arguments.entropy[row] = log(mass) - kLn2 * weighted / mass;
+  const float given = arguments.temperature[row], temperature = given > 0 ? given : 1.0f;
+  const float bits_per_logit = static_cast<float>(kLog2E) / temperature;
+
+  for (int index = warp; index < count; index += Cluster::size() * warps) {
+    const Segment segment = sum_segment<kEntropy>(logits, index * kSegmentSize, bits_per_logit);
+    if (threadIdx.x % kWarpSize == 0) gathered[index] = segment;
+  }
+  const bool fetches = warp == 0 && token >= 0 && token < logits.width;
+  const T logit = fetches ? logits[token] : static_cast<T>(NAN);
+  Cluster::sync();
+  if (warp != 0) return;
+
+  const Sums<double> whole = join<kEntropy>(segments, count, bits_per_logit);
+  if (threadIdx.x != 0) return;
+  const double log_mass = log(whole.mass);
+  arguments.out[row] =
+      token < 0 ? 0.0 : (double{static_cast<float>(logit)} - whole.max) / temperature - log_mass;
+  if (kEntropy) arguments.entropy[row] = log_mass - whole.weighted / (whole.mass * kLog2E);
+}
+
+// What works on one row.
+struct Team {
+  int blocks, warps_per_block;
+};
+
+Team team_for(int64_t rows, int64_t segments, int64_t processors, int cluster_limit) {
+  // Few rows are spread over clusters, with about 16 warps to a multiprocessor.
+  if (cluster_limit > 1 && 2 * rows <= processors && segments > 8) {
+    const int64_t segments_per_warp = ceil_div(std::max<int64_t>(rows, 1) * segments, 16 * processors);
+    return {cluster_limit,
+            static_cast<int>(clamp(ceil_div(segments, cluster_limit * segments_per_warp), 1, 32))};
+  }
+  // More rows get the largest blocks that all fit at once. With many, small ones hide each other's serial
+  // ending.
+  return {1, power_of_two_for(segments, rows <= processors ? 32 : rows <= 2 * processors ? 16 : 8)};
 }
 
 void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Tensor out,
@@ -103,10 +136,9 @@ void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Te
     const Arguments<T> arguments{Rows<T>(logits), Indices(tokens), PerRow<float>(temperature),
                                  Elements<float>(out), Elements<float>(entropy)};
     const int64_t rows = arguments.logits.count(), segments = ceil_div(logits.size(-1), kSegmentSize);
-    // Few rows need every warp they can get. With many, smaller blocks hide each other's serial ending.
-    const int warps = power_of_two_for(segments, rows <= 256 ? 32 : 8);
     const auto kernel = entropy.has_value() ? row_logprob<T, true> : row_logprob<T, false>;
-    launch(kernel, logits, rows, warps * kWarpSize, arguments, segments * sizeof(Segment));
+    auto [blocks, warps] = team_for(rows, segments, multiprocessors(logits), largest_cluster(kernel, logits));
+    launch(kernel, logits, rows * blocks, warps * kWarpSize, arguments, segments * sizeof(Segment), blocks);
   });
 }
 

@@ -31,7 +31,7 @@ class Sampler {
     Floats largest = splat(-INFINITY);
     Ints found_at = {};
     for (int32_t id = 0; id < padded_; id += kLanes) {
-      // This is candidate_logit, on a vector.
+      // NaN is no candidate. Adding zero turns -0 into +0, so that equal logits have equal bits.
       const Floats logit = larger(load(row, id, -INFINITY) + 0.0f, splat(-INFINITY));
       store(&logits_[id], logit);
       found_at = logit > largest ? Ints{} + id : found_at;

@@ -1,131 +1,140 @@
-// A block takes a row: it finds the best token, then the cut of each filter, then the winner of the draw.
+// Two kernels. `survey` reads every logit once and sums up each group of tokens. In `choose`, a block takes a
+// row and reads again only the groups that can matter to its filters and its draw.
+#include "nucleus.cuh"
 #include "select.cuh"
-#include "truewarp/cuda/launch.cuh"
+#include "shortlist.cuh"
 
 namespace truewarp {
 namespace {
 
-// Gumbel noise from 32 bits is at most 33 ln 2.
-constexpr float kMaxNoise = 23.0f;
+constexpr int kSurveyThreads = 128;
+constexpr int kSurveyGroups = kSurveyThreads / kSurveyLanes;
+
+// What `survey` leaves for `choose`.
+struct Findings {
+  Request* requests;
+  Group* groups;
+  int groups_per_row;
+
+  __device__ Group* groups_of(int64_t row) const { return groups + row * groups_per_row; }
+};
 
 template <typename T>
-struct Arguments {
+struct SurveyArguments {
   Rows<T> logits;
   Settings settings;
+  Findings findings;
+};
+
+struct ChoiceArguments {
+  Findings findings;
   Elements<int64_t> out;
   Rows<float> probs;
 };
 
-// The tokens that pass every filter.
 template <typename T>
-struct Kept {
-  const Candidates<T>& candidates;
-  uint64_t cut;
-  float min_p;
-
-  // -inf for a token that does not pass.
-  __device__ float score(float logit, uint32_t id) const {
-    const float score = candidates.score(logit);
-    const bool above_cut = cut == kLowestKey ? score > -INFINITY : candidates.key(logit, id) >= cut;
-    return above_cut && (min_p == 0 || expf(score) >= min_p) ? score : -INFINITY;
-  }
-};
-
-template <typename T>
-__device__ uint64_t best_rank(const Row<T>& logits) {
-  float best = -INFINITY;
-  uint32_t best_id = 0;
-  for_each_pack(logits, [&](int first, const Floats& values) {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      if (values[i] > best) best = values[i], best_id = first + i;
-    }
-  });
-  return team_reduce(rank_of(best, best_id), Max{}, kSamplerThreads);
-}
-
-// Noise costs more than everything else here, so a token is dropped as soon as it cannot beat `bar`, the best
-// that its warp has drawn. That saves work and cannot change the winner.
-template <typename T>
-__device__ uint32_t draw(const Kept<T>& kept, uint64_t seed, uint64_t position) {
-  float best = -INFINITY, bar = -INFINITY;
-  uint32_t best_id = 0;
-  for_each_pack(kept.candidates.logits, [&](int first, const Floats& logits) {
-#pragma unroll
-    for (int block = 0; block < kPackSize; block += 4) {
-      float scores[4], top = -INFINITY;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        top = fmaxf(top, scores[i] = kept.score(logits[block + i], first + block + i));
-      if (!(top + kMaxNoise > bar)) continue;
-      const RandomBlock random = random_block(seed, position, (first + block) / 4);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        // The noise is at most -ln(uniform), which the count of leading zero bits bounds.
-        if (!(scores[i] + 0.7f * (__clz(random.words[i]) + 1) > bar)) continue;
-        const float drawn = scores[i] + gumbel(random.words[i]);
-        if (drawn > best) best = drawn, best_id = first + block + i;
-      }
-    }
-    bar = warp_reduce(best, Max{});
-  });
-  return id_of(team_reduce(rank_of(best + 0.0f, best_id), Max{}, kSamplerThreads));
-}
-
-template <typename T>
-__device__ void write_probs(const Kept<T>& kept, const Row<float>& probs) {
-  uint64_t mass = 0;
-  for_each_pack(kept.candidates.logits, [&](int first, const Floats& logits) {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i)
-      mass += static_cast<uint64_t>(expf(kept.score(logits[i], first + i)) * kUnitMass);
-  });
-  const float total = Max{}(team_reduce(mass, Sum{}, kSamplerThreads), uint64_t{1}) / kUnitMass;
-  for_each_pack(kept.candidates.logits, [&](int first, Floats values) {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) values[i] = expf(kept.score(values[i], first + i)) / total;
-    store(probs, first, round_to<float>(values));
-  });
-}
-
-template <typename T>
-__global__ void __launch_bounds__(kSamplerThreads)
-    sample_row(const __grid_constant__ Arguments<T> arguments) {
+__global__ void __launch_bounds__(kSurveyThreads, 6)
+    survey(const __grid_constant__ SurveyArguments<T> arguments) {
   admit_next_kernel();
-  await_inputs();
-  __shared__ typename Selector<T>::Shared shared;
+  const auto& [all_logits, settings, findings] = arguments;
   const int64_t row = blockIdx.x;
-  const Row<T> logits = arguments.logits[row];
-  const Filters filters = arguments.settings.filters(row, logits.width);
-  const uint64_t best = best_rank(logits);
-  const bool has_candidate = value_of(best) > -INFINITY;
-  const Candidates<T> candidates{logits, has_candidate ? value_of(best) : 0.0f, filters.temperature};
-
-  Kept<T> kept{candidates, kLowestKey, 0.0f};
-  int64_t token = -1;
-  if (has_candidate && filters.best_only) {
-    token = id_of(best);
-    kept.cut = candidates.key(candidates.best, token);
-  } else if (has_candidate) {
-    Selector<T> selector(candidates, shared);
-    if (filters.top_k > 0) kept.cut = selector.find_cut(kept.cut, filters.top_k, 1.0f);
-    if (filters.top_p < 1) kept.cut = selector.find_cut(kept.cut, 0, filters.top_p);
-    kept.min_p = filters.min_p;
-    token = draw(kept, arguments.settings.seeds[row], arguments.settings.positions[row]);
+  const int own = threadIdx.x / kSurveyLanes;
+  int first = blockIdx.y * kSurveyGroups;
+  const Row<T> logits = all_logits[row];
+  await_inputs();
+  GroupShare<T> share(logits, first + own);
+  const uint64_t seed = settings.seeds[row], position = settings.positions[row];
+  const Request request{AnyRow(logits), settings.filters(row, logits.width), seed, position};
+  if (blockIdx.y == 0 && threadIdx.x == 0) findings.requests[row] = request;
+  for (;; share = GroupShare<T>(logits, first + own)) {
+    const Group group = share.summarize(request);
+    if (threadIdx.x % kSurveyLanes == 0 && first + own < findings.groups_per_row)
+      findings.groups_of(row)[first + own] = group;
+    first += gridDim.y * kSurveyGroups;
+    if (first >= findings.groups_per_row) return;
   }
-  if (threadIdx.x == 0) arguments.out[row] = token;
+}
+
+__global__ void __launch_bounds__(kSamplerThreads, 2)
+    choose(const __grid_constant__ ChoiceArguments arguments) {
+  admit_next_kernel();
+  const Findings& findings = arguments.findings;
+  const int64_t row = Cluster::index();
+  const bool leads = Cluster::rank() == 0;
+  int64_t* const out = &arguments.out[row];
+  const auto answer = [&](int token) {
+    if (leads && threadIdx.x == 0) *out = token;
+  };
+  Cluster::sync();  // All its blocks have now started.
+  await_inputs();
+  __shared__ Request request;
+  if (threadIdx.x == kSamplerThreads - 1) request = findings.requests[row];
+  const Candidates candidates(request, findings.groups_of(row), findings.groups_per_row);
+
+  const Filters& filters = request.filters;
+  const bool draws = !filters.best_only && !candidates.is_empty();
+
+  // The shortcuts find the token without the exact cut, which probabilities need.
+  if (draws && request.is_top_p_alone() && !arguments.probs) {
+    if (const int token = Nucleus(candidates).draw_inside(); token != kUndecided) return answer(token);
+  }
+  if (!leads) return;
+  const uint64_t floor = draws && filters.top_k > 0 ? top_k_floor(candidates) : kLowestKey;
+  if (draws && filters.top_k > 0 && !arguments.probs) {
+    if (const int token = draw_from_shortlist(candidates, floor); token != kUndecided) return answer(token);
+  }
+
+  Kept kept{candidates, kLowestKey};
+  if (candidates.is_empty()) {
+    answer(-1);
+  } else if (filters.best_only) {
+    kept.cut = candidates.key(candidates.best());
+    answer(id_of(candidates.best()));
+  } else {
+    __shared__ Selector::Shared shared;
+    Selector selector(candidates, shared);
+    if (filters.top_k > 0) kept.cut = selector.top_k_cut(floor, filters.top_k);
+    if (filters.top_p < 1) kept.cut = selector.top_p_cut(kept.cut, filters.top_p);
+    answer(draw(kept));
+  }
   if (arguments.probs) write_probs(kept, arguments.probs[row]);
+}
+
+// Only top-p alone can keep more than one block busy with a row. It gets as many as fit on the device at
+// once.
+int blocks_per_row(Tensor logits) {
+  const int64_t room = 2 * multiprocessors(logits) / logits.size(0);
+  int blocks = largest_cluster(choose, logits);
+  while (blocks > 1 && blocks > room) blocks /= 2;
+  return blocks;
 }
 
 void sample(Tensor logits, NumberOrTensor seeds, NumberOrTensor positions, NumberOrTensor temperature,
             NumberOrTensor top_k, NumberOrTensor top_p, NumberOrTensor min_p, Tensor out, MaybeTensor probs) {
   const Settings settings{Indices(seeds), Indices(positions),   PerRow<float>(temperature),
                           Indices(top_k), PerRow<float>(top_p), PerRow<float>(min_p)};
+  const int64_t rows = logits.size(0);
+  const int groups_per_row = ceil_div(logits.size(1), kGroupSize);
+  if (rows == 0) return;
+
+  // The framework's allocator lends this memory again only to work that comes later in the stream.
+  const int64_t bytes = rows * (groups_per_row * sizeof(Group) + sizeof(Request));
+  const auto scratch =
+      tvm::ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {bytes}, {kDLUInt, 8, 1}, logits.device());
+  auto* const groups = static_cast<Group*>(scratch.data_ptr());
+  const Findings findings{reinterpret_cast<Request*>(groups + rows * groups_per_row), groups, groups_per_row};
+
   switch_float(logits, [&](auto element) {
     using T = decltype(element);
-    const Arguments<T> arguments{Rows<T>(logits), settings, Elements<int64_t>(out), Rows<float>(probs)};
-    launch(sample_row<T>, logits, arguments.logits.count(), kSamplerThreads, arguments);
+    const int64_t room = 6 * multiprocessors(logits);
+    const dim3 blocks(rows, clamp(room / rows, 1, ceil_div(groups_per_row, kSurveyGroups)));
+    launch(survey<T>, logits, blocks, kSurveyThreads,
+           SurveyArguments<T>{Rows<T>(logits), settings, findings});
   });
+  const int cluster = blocks_per_row(logits);
+  const ChoiceArguments arguments{findings, Elements<int64_t>(out), Rows<float>(probs)};
+  launch(choose, logits, rows * cluster, kSamplerThreads, arguments, Candidates::shared_bytes(groups_per_row),
+         cluster);
 }
 
 }  // namespace

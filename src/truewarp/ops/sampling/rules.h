@@ -12,12 +12,23 @@ struct RandomBlock {
   uint32_t words[4];
 };
 
+TW_INLINE uint64_t wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  // From the expression below, nvcc makes a 64-bit product and spends an addition on its zero half.
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return uint64_t{a} * b;
+#endif
+}
+
 // Philox4x32-10 with the seed as key and (block, position, 0) as counter.
 TW_INLINE RandomBlock random_block(uint64_t seed, uint64_t position, uint32_t block) {
   uint32_t a = block, b = position, c = position >> 32, d = 0;
   uint32_t key_low = seed, key_high = seed >> 32;
   for (int round = 0; round < 10; ++round) {
-    const uint64_t low = uint64_t{a} * 0xD2511F53u, high = uint64_t{c} * 0xCD9E8D57u;
+    const uint64_t low = wide_product(a, 0xD2511F53u), high = wide_product(c, 0xCD9E8D57u);
     a = static_cast<uint32_t>(high >> 32) ^ b ^ key_low;
     b = high;
     c = static_cast<uint32_t>(low >> 32) ^ d ^ key_high;
@@ -33,9 +44,6 @@ TW_INLINE float gumbel(uint32_t bits) {
   const float uniform = fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1.0f - 0x1p-24f);
   return -logf(-log1pf(-uniform));
 }
-
-// NaN is no candidate. Adding zero turns -0 into +0, so that equal logits have equal bits.
-TW_INLINE float candidate_logit(float logit) { return logit == logit ? logit + 0.0f : -INFINITY; }
 
 // A token's log-probability relative to the best one's. The comparison serves a best of +inf.
 TW_INLINE float relative_score(float logit, float best, float temperature) {
@@ -72,7 +80,7 @@ struct Settings {
     const int64_t k = top_k[row];
     const bool best_only = !(t > 0) || k == 1 || p <= 0 || floor > 1;
     return {best_only, best_only ? 1.0f : t, k > 0 && k < vocabulary ? k : 0, p < 1 ? p : 1.0f,
-            floor > 0 ? floor : 0.0f};
+            floor > 0 && !best_only ? floor : 0.0f};
   }
 };
 

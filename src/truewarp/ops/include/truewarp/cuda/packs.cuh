@@ -58,7 +58,12 @@ __device__ __forceinline__ Pack<T> load(const Row<T>& row, int64_t column, float
 #pragma unroll
     for (int i = 0; i < Pack<T>::kVectors; ++i)
       pack.vectors[i] = reinterpret_cast<const uint4*>(row.data + column)[i];
-  } else if (column < row.width || fill != 0.0f) {
+  } else if (column >= row.width) {
+    T fills[kPackSize];
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) fills[i] = static_cast<T>(fill);
+    memcpy(&pack, fills, sizeof(pack));
+  } else {
 #pragma unroll 1
     for (int i = 0; i < kPackSize; ++i)
       shift(pack, column + i < row.width ? row[column + i] : static_cast<T>(fill));
