@@ -79,6 +79,14 @@ def test_any_schedule_gives_the_same_results_within_its_limits(
     assert tight._scheduler.pool.free == pages
 
 
+def test_decode_tokens_fill_up_to_half_of_a_prefill_chunk():
+    engine, sizes = Engine(tiny_decoder(), prefill_chunk=8), []
+    launch = engine._runner.launch
+    engine._runner.launch = lambda schedule: sizes.append(sum(schedule.values())) or launch(schedule)
+    engine.generate(random_prompts([4] * 8), replace(SAMPLING, max_tokens=20))
+    assert sizes[:5] == [8, 2 + 6, 3 + 5, 5 + 4, 6 + 4]
+
+
 def test_generate_stays_a_step_ahead_and_step_does_not(device):
     engine = as_on_a_gpu(Engine(tiny_decoder(device), max_batch=4))
     events = log_steps(engine)

@@ -36,16 +36,15 @@ class Scheduler:
         self.pool.reset()
 
     def schedule(self) -> Schedule:
-        """Give each decoding sample its token, and share `prefill_chunk` tokens among the others."""
+        """Give each decoding sample its token, and share the rest of `prefill_chunk` among the others."""
         self._grow_running()
-        schedule: Schedule = {}
-        budget = self.prefill_chunk
+        schedule = {sample: 1 for sample in self.running if len(sample.tokens) - sample.cached == 1}
+        # Full steps then have one size. Were each a little larger than the last, torch's allocator could not
+        # reuse their memory. Prompts keep half of the chunk, however many samples decode.
+        budget = self.prefill_chunk - min(len(schedule), self.prefill_chunk // 2)
         for sample in self.running:
-            uncached = len(sample.tokens) - sample.cached
-            if uncached == 1:
-                schedule[sample] = 1
-            elif budget:
-                schedule[sample] = min(uncached, budget)
+            if budget and sample not in schedule:
+                schedule[sample] = min(len(sample.tokens) - sample.cached, budget)
                 budget -= schedule[sample]
         while budget and (admitted := self._admit()):
             schedule[admitted] = min(len(admitted.tokens), budget)
