@@ -79,7 +79,7 @@ def check_pair(name: str, value: Any) -> tuple[Any, Any]:
     """Return the two members of `value`, or two Nones for None."""
     if value is None:
         return None, None
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of tensors")
     return value[0], value[1]
 
@@ -88,6 +88,8 @@ def check_number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, integer: bool = False
 ) -> Any:
     """Return `value` if it is a finite number from `low` to `high`."""
+    if type(value) is float and low <= value <= high and -math.inf < value < math.inf and not integer:
+        return value
     if isinstance(value, bool) or not isinstance(value, int if integer else (int, float)):
         # NumPy's scalars are asked about second, because an abstract class is slow to test for.
         if isinstance(value, bool) or not isinstance(value, Integral if integer else Real):
@@ -159,5 +161,8 @@ def result(
 
 def result_like(out: Any, like: Tensor, *, apart_from: Sequence[Tensor] = ()) -> Tensor:
     if out is None:
+        # Asking is quicker than the keyword, which a tensor that is contiguous already does not need.
+        if like.is_contiguous():
+            return torch.empty_like(like)
         return torch.empty_like(like, memory_format=torch.contiguous_format)
     return result(out, like.shape, like.dtype, like.device, apart_from=apart_from)

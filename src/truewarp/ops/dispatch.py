@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, strided
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from truewarp.ops import native
+from truewarp.ops.checks import FLOATS
 
 _LIBRARY = torch.library.Library("truewarp", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _reference_forced = False
 
 
@@ -78,14 +81,14 @@ class Operator:
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Any], *, callers_out: bool = False) -> Any:
         """Compute and return `outputs`. `callers_out` says that they came in through `out=`."""
-        if self.differentiable and torch.is_grad_enabled() and _needs_grad(inputs):
+        if self.differentiable and is_grad_enabled() and _needs_grad(inputs):
             if callers_out:
                 raise ValueError("out= cannot be used when an input requires grad; use torch.no_grad()")
-            if torch.compiler.is_compiling():
+            if is_compiling():
                 # Dynamo refuses an autograd function that gets one tensor twice, as self-attention's offsets.
                 inputs = [value.view_as(value) if isinstance(value, Tensor) else value for value in inputs]
             return _WithGradients.apply(self, outputs, *inputs)
-        if torch.compiler.is_compiling():
+        if is_compiling():
             self.opaque(*inputs, *outputs)
             return outputs
         # Eager calls skip torch's dispatcher, which costs as much as a small kernel.
@@ -93,6 +96,28 @@ class Operator:
         if callers_out:
             torch.autograd.graph.increment_version([output for output in outputs if output is not None])
         return outputs
+
+    def shortcut(self, x: Any, weight: Any) -> Callable[..., None] | None:
+        """Return the kernel if this is the commonest kind of call, and None if the full checks must run.
+
+        Those take as long as a launch. The commonest call is eager and without gradients, on two dense
+        tensors of one float dtype and one device. Their shapes are for the caller to check.
+        """
+        if (
+            type(x) not in _PLAIN_TYPES
+            or type(weight) not in _PLAIN_TYPES
+            or is_dynamo_compiling()
+            or _reference_forced
+        ):
+            return None
+        dtype, device = x.dtype, x.device
+        if dtype is not weight.dtype or dtype not in FLOATS or device != weight.device:
+            return None
+        if x.layout is not strided or weight.layout is not strided:
+            return None
+        if (x.requires_grad or weight.requires_grad) and is_grad_enabled():
+            return None
+        return self._kernels.get(device)
 
     def run(self, *arguments: Any) -> None:
         device = arguments[0].device
@@ -149,7 +174,7 @@ class _WithGradients(torch.autograd.Function):
         ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
         ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
         outputs = tuple(None if template is None else torch.empty_like(template) for template in templates)
-        (operator.opaque if torch.compiler.is_compiling() else operator.run)(*inputs, *outputs)
+        (operator.opaque if is_compiling() else operator.run)(*inputs, *outputs)
         return outputs
 
     @staticmethod
@@ -158,7 +183,7 @@ class _WithGradients(torch.autograd.Function):
         saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
         inputs = [constant if tensor is None else tensor for tensor, constant in saved]
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        gradients = ctx.operator.opaque_gradients if torch.compiler.is_compiling() else ctx.operator.gradients
+        gradients = ctx.operator.opaque_gradients if is_compiling() else ctx.operator.gradients
         found = dict(zip(wanted, gradients(*inputs, list(upstream), wanted), strict=True))
         return None, None, *[found.get(index) for index in range(len(inputs))]
 
@@ -186,7 +211,11 @@ def _launch_on(device: torch.device, launcher: Callable[..., None], *arguments: 
 
 
 def _needs_grad(inputs: Sequence[Any]) -> bool:
-    return any(isinstance(value, Tensor) and value.requires_grad for value in inputs)
+    # A generator would take twice as long.
+    for value in inputs:  # noqa: SIM110
+        if getattr(value, "requires_grad", False):
+            return True
+    return False
 
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:

@@ -1,8 +1,9 @@
 """Root-mean-square normalisation."""
 
+from math import inf
 from typing import Any, overload
 
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from truewarp.ops.checks import FLOATS, check_like, check_number, check_pair, check_tensor, result_like
 from truewarp.ops.dispatch import Operator
@@ -48,7 +49,14 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, weight_offset: float = 0
     an `x` of [..., heads, width] its own. Pairs for `x`, `weight` and `out` normalise two tensors, such
     as queries and keys, in one launch. `out` may be `x`.
     """
-    paired = isinstance(x, tuple | list)
+    if out is None and (kernel := _RMS_NORM.shortcut(x, weight)):
+        shape = x.shape
+        fits = shape and weight.shape == (shape[-1],) and x.is_contiguous()
+        if fits and type(eps) is type(weight_offset) is float and 0.0 <= eps < inf and weight_offset == 0.0:
+            out = empty_like(x)
+            kernel(x, weight, None, None, eps, weight_offset, out, None)
+            return out
+    paired = isinstance(x, (tuple, list))
     second: Any
     x, second = check_pair("x", x) if paired else (x, None)
     weight, second_weight = check_pair("weight", weight) if paired else (weight, None)

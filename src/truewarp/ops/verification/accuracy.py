@@ -28,14 +28,15 @@ def _reference_in_float64(operator: Operator, inputs: Sequence[Any], outputs: Se
 def exact(call: Call) -> Outputs:
     """Return the reference's outputs in float64."""
     # The public functions refuse float64, so the inputs are widened after their checks.
+    # `use_reference` closes the shortcuts, which would go past `__call__` to a kernel.
     if call.suite.writes:
-        with mock.patch.object(Operator, "__call__", autospec=True) as dispatched:
+        with use_reference(), mock.patch.object(Operator, "__call__", autospec=True) as dispatched:
             call.suite.function(**call.arguments)
         operator, inputs, outputs = dispatched.call_args.args
         outputs = _in_float64(outputs)
         operator.reference(*_in_float64(inputs), *outputs)
         return outputs
-    with mock.patch.object(Operator, "__call__", _reference_in_float64):
+    with use_reference(), mock.patch.object(Operator, "__call__", _reference_in_float64):
         return call.invoke()
 
 

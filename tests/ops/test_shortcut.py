@@ -1,0 +1,59 @@
+"""Once a device's kernel is known, the commonest calls skip the full checks. Nothing else may change."""
+
+import pytest
+import torch
+
+from truewarp import ops
+from truewarp.ops.dispatch import Operator
+from truewarp.ops.verification.accuracy import exact
+from truewarp.ops.verification.invariance import difference
+from truewarp.ops.verification.suite import Draw
+from truewarp.ops.verification.trials import suites
+
+
+@pytest.fixture
+def call(device):
+    call = suites()["rms_norm"].call(Draw(device, torch.bfloat16), rows=5, width=64)
+    call()
+    return call
+
+
+def test_it_is_taken_and_has_the_same_bits(call, monkeypatch):
+    expected = call(out=torch.empty_like(call["x"]))
+    monkeypatch.delattr(Operator, "__call__")
+    assert difference(call(), expected) is None
+    with torch.no_grad():
+        assert difference(call(weight=torch.nn.Parameter(call["weight"])), expected) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("x", lambda x: x[0, 0]),
+        ("x", torch.Tensor.to_sparse),
+        ("weight", lambda weight: weight[1:]),
+        ("weight", lambda weight: weight[None]),
+        ("weight", torch.Tensor.half),
+        ("weight", torch.Tensor.to_sparse),
+        ("weight", lambda weight: weight.to("meta")),
+    ],
+)
+def test_a_wrong_tensor_is_still_named(call, name, change):
+    with pytest.raises((TypeError, ValueError), match=rf"^{name}\b"):
+        call.map(change, [name]).invoke()
+
+
+def test_a_wrong_dtype_that_both_share_is_still_named(call):
+    with pytest.raises(TypeError, match=r"^x must have dtype"):
+        call.map(torch.Tensor.double).invoke()
+
+
+@pytest.mark.parametrize("eps", [-1.0, torch.inf, torch.nan, True, None])
+def test_a_wrong_eps_is_still_named(call, eps):
+    with pytest.raises((TypeError, ValueError), match=r"^eps\b"):
+        call(eps=eps)
+
+
+def test_gradients_and_the_reference_do_not_take_it(call):
+    assert ops.rms_norm(call["x"], torch.nn.Parameter(call["weight"])).requires_grad
+    assert exact(call)[0].dtype == torch.float64
