@@ -48,5 +48,5 @@ def test_cuda_kernels_compile_and_export_their_operators():
         library = build.load("truewarp.ops._cuda", archs="7.5")
     except build.ToolchainNotFound as error:
         pytest.skip(str(error))
-    names = "embedding rms_norm add_rms_norm rope activation write_kv sample token_logprobs".split()  # noqa: SIM905
-    assert [name for name in names if not hasattr(library, name)] == []
+    names = "embedding rms_norm add_rms_norm rope activation write_kv rope_write_kv sample token_logprobs"
+    assert [name for name in names.split() if not hasattr(library, name)] == []

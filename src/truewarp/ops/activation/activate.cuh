@@ -1,31 +1,10 @@
 // The activation functions on a GPU, for every kernel that applies one. T is the type of the result.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include "kinds.h"
+#include "truewarp/cuda/approximate.cuh"
 
 namespace truewarp {
-
-// One instruction each, for 16-bit results. They are an fp32 ulp or two out and flush subnormals to zero,
-// where CUDA's own fast forms spend three more instructions on those.
-__device__ __forceinline__ float fast_exp2(float x) {
-#ifdef __HIPCC__
-  return exp2f(x);
-#else
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#endif
-}
-
-__device__ __forceinline__ float fast_reciprocal(float x) {
-#ifdef __HIPCC__
-  return __fdividef(1.0f, x);
-#else
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#endif
-}
 
 constexpr float kLog2E = 1.4426950408889634f;
 

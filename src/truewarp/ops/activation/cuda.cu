@@ -1,51 +1,83 @@
-#include "kinds.h"
-#include "truewarp/cuda/launch.cuh"
+#include "activate.cuh"
+#include "truewarp/cuda/teams.cuh"
 
 namespace truewarp {
 namespace {
 
 template <Kind kKind, typename T>
-__device__ __forceinline__ float activate(float x) {
-  if constexpr (kKind == Kind::kGelu) {
-    // Unlike 1 + erf, this does not cancel for negative x.
-    return 0.5f * x * erfcf(x * -0.70710678118654752f);
-  } else if constexpr (sizeof(T) == 2) {
-    // The fast forms are a few fp32 ulps out, far below a 16-bit result's, and keep the kernel memory-bound.
-    return __fdividef(x, 1.0f + __expf(-sigmoid_argument<kKind>(x)));
-  } else {
-    return x / (1.0f + expf(-sigmoid_argument<kKind>(x)));
-  }
-}
-
-// Without `up`, the plain activation of `gate`.
-template <Kind kKind, typename T>
 struct Activate {
-  Rows<T> gate, up, out;
-  float limit;
+  Rows<T> x, out;
 
-  __device__ void operator()(int64_t row, int64_t column) const {
-    const Pack<T> gates = load(gate[row], column), ups = up ? load(up[row], column) : Pack<T>{};
-    const Floats factors = widen(ups);
-    Floats values = widen(gates);
+  template <int kPacks, bool kWhole>
+  __device__ void operator()(uint32_t row, Share<kPacks, kWhole> share) const {
+    const Row<T> source = x[row], target = out[row];
+    share.locate(source);
+    scheduling_fence();
+    await_inputs();
+    Packs<T, kPacks> packs = share.load(source);
+    if (kPacks > 1) scheduling_fence();
+#pragma unroll
+    for (Pack<T>& pack : packs.packs) {
+      Floats values = widen(pack);
+#pragma unroll
+      for (float& value : values.values) value = activate<kKind, T>(value);
+      pack = round_to<T>(values);
+    }
+    share.store(target, packs);
+  }
+};
+
+template <Kind kKind, typename T>
+struct ActivateGate {
+  float limit;
+  Rows<T> x, out;
+
+  template <int kPacks, bool kWhole>
+  __device__ void operator()(uint32_t row, Share<kPacks, kWhole> share) const {
+    const Row<T> both = x[row], target = out[row];
+    const Row<T> gate = both.slice(0, target.width), up = both.slice(target.width, target.width);
+    share.locate(gate);
+    share.locate(up);
+    scheduling_fence();
+    await_inputs();
+    Packs<T, kPacks> gates = share.load(gate);
+    const Packs<T, kPacks> ups = share.load(up);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) gates[i] = gated(gates[i], ups[i]);
+    share.store(target, gates);
+  }
+
+  __device__ Pack<T> gated(const Pack<T>& gate, const Pack<T>& up) const {
+    const Floats factors = widen(up);
+    Floats values = widen(gate);
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
       // Comparisons, because fminf and fmaxf would hide a NaN.
-      values[i] = activate<kKind, T>(values[i] > limit ? limit : values[i]);
       const float factor = fabsf(factors[i]) > limit ? copysignf(limit, factors[i]) : factors[i];
-      if (up) values[i] *= kKind == Kind::kClampedSwiglu ? factor + 1.0f : factor;
+      values[i] = activate<kKind, T>(values[i] > limit ? limit : values[i]) *
+                  (kKind == Kind::kClampedSwiglu ? factor + 1.0f : factor);
     }
-    store(out[row], column, round_to<T>(values));
+    return round_to<T>(values);
   }
 };
 
 void activation(Tensor x, tvm::ffi::String kind, bool gated, double limit, Tensor out) {
   switch_float(x, [&](auto element) {
     using T = decltype(element);
-    const int64_t width = out.size(-1);
-    const Rows<T> gate(x, 0, width), up = gated ? Rows<T>(x, width, width) : Rows<T>();
+    const Rows<T> inputs(x), outputs(out);
+    const int64_t rows = outputs.count(), width = outputs.width();
+    const bool whole = in_whole_packs(inputs, outputs);
     switch_kind(kind, [&](auto constant) {
-      const Activate<decltype(constant)::value, T> work{gate, up, Rows<T>(out), static_cast<float>(limit)};
-      launch_each_pack(x, gate.count(), width, work);
+      constexpr Kind kKind = decltype(constant)::value;
+      if (gated) {
+        // With both halves, one pack of the output is already two in flight.
+        const ActivateGate<kKind, T> work{static_cast<float>(limit), inputs, outputs};
+        launch_each_share<1>(x, rows, width, whole, work);
+      } else if constexpr (kKind == Kind::kGelu || kKind == Kind::kGeluTanh) {
+        launch_each_share<2>(x, rows, width, whole, Activate<kKind, T>{inputs, outputs});
+      } else {
+        TVM_FFI_THROW(ValueError) << kind << " needs a gate";
+      }
     });
   });
 }

@@ -31,7 +31,6 @@ _ROPE_WRITE_KV = Operator(
     "Tensor? q_weight, Tensor? k_weight, float eps, bool interleaved",
     outputs="Tensor q_out, Tensor k_cache, Tensor v_cache",
     reference=reference.rope_write_kv,
-    triton="truewarp.ops.kv_cache.launch:rope_write_kv",
     differentiable=False,
     in_place=True,
 )

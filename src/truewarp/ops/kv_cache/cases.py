@@ -85,9 +85,12 @@ _FUSED_CASES = [
     Case("head size 96", *_SAME_BITS, rows=37, dim=96),
     Case("partial", *_SAME_BITS, rows=37, dim=128, rotary=32),
     Case("partial and odd", *_SAME_BITS, rows=37, dim=77, rotary=22, heads=(7, 7), normed=False),
+    Case("a warp to a head", *_SAME_BITS, rows=5, dim=512, context=9),
     Case("heads wider than a warp", *_SAME_BITS, rows=5, dim=1024, context=9),
     Case("very wide heads", _fused_or_not, small=False, rows=3, dim=20_002, rotary=18_000, context=9),
     Case("indices outside the table and the cache", *_SAME_BITS, rows=67, dim=64, context=100, stray=40),
+    Case("groups of heads", *_SAME_BITS, rows=1101, dim=128, heads=(9, 3), stray=30),
+    Case("groups of heads not normed", *_SAME_BITS, rows=2201, dim=64, heads=(9, 3), normed=False),
     Case("many rows", _fused_or_not, _in_any_chunks, on_any_threads, small=False, rows=4099, dim=128),
 ]
 _CACHES = ("k_cache", "v_cache")

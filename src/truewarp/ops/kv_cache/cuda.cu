@@ -1,38 +1,46 @@
-#include "truewarp/cuda/launch.cuh"
+#include "slots.cuh"
+#include "truewarp/cuda/teams.cuh"
 
 namespace truewarp {
 namespace {
 
-// A row is one head of one token, and in a cache one head of one slot.
+// A row is one head of one token.
 template <typename T>
 struct WriteHead {
-  Rows<T> k, v, k_cache, v_cache;
+  Divisor heads;
+  Slots cache_slots;
   Indices slots;
-  int64_t slot_count;
-  uint32_t heads;
+  RowArray<T, 2> k, v;
+  RowArray<T, 3> k_cache, v_cache;
 
-  __device__ void operator()(uint32_t row, int64_t column) const {
-    // Loaded before the slot is known, so that the three reads overlap.
-    const Pack<T> key = load(k[row], column), value = load(v[row], column);
-    const int64_t slot = slots[row / heads];
-    if (slot < 0 || slot >= slot_count) return;
-    const int64_t target = slot * heads + row % heads;
-    store(k_cache[target], column, key);
-    store(v_cache[target], column, value);
+  template <int kPacks, bool kWhole>
+  __device__ void operator()(uint32_t row, Share<kPacks, kWhole> share) const {
+    const uint32_t token = row / heads, head = row % heads;
+    const Row<T> key = k.row(token, head), value = v.row(token, head);
+    const StoredIndex stored_slot(slots, token);
+    stored_slot.prefetch();
+    share.locate(key);
+    share.locate(value);
+
+    scheduling_fence();
+    await_inputs();
+    const LoadedIndex slot = stored_slot.load();
+    const Packs<T, kPacks> keys = share.load(key), values = share.load(value);
+    scheduling_fence();
+    const Place place = cache_slots.find(slot.value());
+    share.store(k_cache.row(place.page, place.row, head), keys, place.exists);
+    share.store(v_cache.row(place.page, place.row, head), values, place.exists);
   }
 };
 
 void write_kv(Tensor k, Tensor v, Tensor slots, Tensor k_cache, Tensor v_cache) {
   switch_float(k, [&](auto element) {
     using T = decltype(element);
-    const WriteHead<T> work{Rows<T>(k),
-                            Rows<T>(v),
-                            Rows<T>(k_cache),
-                            Rows<T>(v_cache),
-                            Indices(slots),
-                            k_cache.size(0) * k_cache.size(1),
-                            static_cast<uint32_t>(k.size(1))};
-    launch_each_pack(k, work.k.count(), work.k.width(), work);
+    const WriteHead<T> work{Divisor(k.size(1)),     Slots(k_cache),    Indices(slots),
+                            RowArray<T, 2>(k),      RowArray<T, 2>(v), RowArray<T, 3>(k_cache),
+                            RowArray<T, 3>(v_cache)};
+    const bool whole = in_whole_packs(work.k, work.v, work.k_cache, work.v_cache);
+    launch_each_share<1>(k, k.size(0) * k.size(1), k.size(2), whole, work);
   });
 }
 

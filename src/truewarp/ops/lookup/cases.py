@@ -12,7 +12,8 @@ _CASES = [
     Case("whole vectors", in_any_layout, typical=True, rows=37, width=576),
     Case("odd width", in_any_layout, rows=37, width=1001),
     Case("ids outside the table", rows=67, width=72, stray=100),
-    Case("many rows", *SCHEDULES, small=False, rows=4099, width=264),
+    Case("two packs to a thread", in_any_layout, rows=1100, width=1000, stray=20),
+    Case("many rows", *SCHEDULES, small=False, rows=4099, width=520),
     Case("very wide", small=False, rows=3, width=300_001, vocabulary=5),
 ]
 SUITES = [Suite(embedding, _make, _CASES, per_row=("tokens",))]

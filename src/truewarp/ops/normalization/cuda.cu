@@ -1,131 +1,129 @@
-// A team of threads normalises one row. The team's size follows from the width alone: member m sums the
-// squares of packs m, m + team, ... in order, and a butterfly joins the members.
-#include "truewarp/cuda/launch.cuh"
-#include "truewarp/cuda/reduce.cuh"
+#include "normalize.cuh"
 
 namespace truewarp {
 namespace {
 
-// Packs that a thread keeps in registers between the two passes. Wider rows are read twice.
-constexpr int kHeldPacks = 2;
-constexpr int kMinBlockThreads = 128;
-
-// One tensor to normalise. `residual` and `total` are present together or not at all.
+// One tensor to normalise, with a team for each row.
 template <typename T>
 struct Job {
-  Rows<T> x, weight, out, residual, total;
-  int team = 1;
+  Teams teams;
+  Norm norm;
+  Divisor weight_rows;
+  RowArray<T, 1> weight;
+  Rows<T> x, out;
 
-  Job() = default;
-  Job(Tensor input, Tensor weights, Tensor output)
-      : x(input),
+  Job(Tensor input, Tensor weights, double eps, double weight_offset, Tensor output)
+      : norm(input.size(-1), eps, weight_offset),
+        weight_rows(weights.ndim() == 2 ? weights.size(0) : 1),
         weight(weights),
-        out(output),
-        team(power_of_two_for(ceil_div(x.width(), kHeldPacks * kPackSize), kMaxThreads)) {}
+        x(input),
+        out(output) {
+    teams = Teams(x.count(), norm_team_size(x.width()));
+  }
+
+  bool is_whole() const { return in_whole_packs(x, weight, out) && Norm::is_held(x.width()); }
 };
 
-template <typename T>
-struct Arguments {
-  Job<T> jobs[2];
-  uint32_t first_job_blocks;
-  float eps, weight_offset;
+// What one thread has to do with a job.
+template <typename T, bool kWhole>
+struct Task {
+  uint32_t row;
+  Share<kHeldPacks, kWhole> share;
+  Row<T> x, weight, out;
+
+  __device__ Task(const Job<T>& job, uint32_t block) {
+    const uint32_t team = job.teams.index(block);
+    row = job.teams.has(team) ? team : 0;
+    share.column = job.teams.has(team) ? job.teams.member() * kPackSize : job.x.width();
+    share.stride = job.teams.size() * kPackSize;
+    x = job.x[row];
+    weight = job.weight.row(row % job.weight_rows);
+    out = job.out[row];
+    // With one width, the bounds of all three are one comparison.
+    weight.width = out.width = x.width;
+    share.prefetch(weight, team == 0);
+    share.locate(x);
+  }
 };
 
-template <typename T>
-__device__ __forceinline__ Pack<T> add(const Pack<T>& left, const Pack<T>& right) {
-  Floats sum = widen(left);
-  const Floats other = widen(right);
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) sum[i] += other[i];
-  return round_to<T>(sum);
-}
-
-template <typename T>
-__device__ __forceinline__ float add_squares(float sum, const Pack<T>& pack) {
-  const Floats values = widen(pack);
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) sum = fmaf(values[i], values[i], sum);
-  return sum;
-}
-
-template <typename T>
-__device__ __forceinline__ Pack<T> scaled(const Pack<T>& pack, float scale, const Pack<T>& weight,
-                                          float offset) {
-  Floats values = widen(pack);
-  const Floats weights = widen(weight);
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) values[i] = values[i] * scale * (weights[i] + offset);
-  return round_to<T>(values);
-}
-
-template <typename T, bool kResidual>
-__global__ void __launch_bounds__(kMaxThreads) normalize(const __grid_constant__ Arguments<T> arguments) {
+template <typename T, bool kWhole>
+__device__ __forceinline__ void normalize_block(const Job<T>& job, uint32_t block) {
   admit_next_kernel();
+  const Task<T, kWhole> task(job, block);
   await_inputs();
-  const bool is_first = kResidual || blockIdx.x < arguments.first_job_blocks;
-  const Job<T>& job = arguments.jobs[is_first ? 0 : 1];
-  const int64_t block = is_first ? blockIdx.x : blockIdx.x - arguments.first_job_blocks;
-  const int64_t own_row = (block * blockDim.x + threadIdx.x) >> (__ffs(job.team) - 1);
-
-  // A team without a row still joins the reduction, as if all its packs lay past the row's end.
-  const bool has_row = own_row < job.x.count();
-  const uint32_t row = has_row ? own_row : 0;
-  const int64_t width = job.x.width(), stride = job.team * kPackSize;
-  const int64_t start = has_row ? (threadIdx.x & (job.team - 1)) * kPackSize : width;
-  const uint32_t heads = job.weight.count();
-  const Row<T> x = job.x[row], weight = job.weight[heads == 1 ? 0 : row % heads], out = job.out[row];
-  const Row<T> residual = job.residual[row], total = job.total[row];
-
-  // All loads go out before the first is waited for.
-  Pack<T> held[kHeldPacks], addends[kHeldPacks], weights[kHeldPacks];
-#pragma unroll
-  for (int i = 0; i < kHeldPacks; ++i) {
-    held[i] = load(x, start + i * stride);
-    if (kResidual) addends[i] = load(residual, start + i * stride);
-    weights[i] = load(weight, start + i * stride);
-  }
-  float squares = 0.0f;
-#pragma unroll
-  for (int i = 0; i < kHeldPacks; ++i) {
-    if (kResidual) held[i] = add(held[i], addends[i]);
-    squares = add_squares(squares, held[i]);
-    if (kResidual) store(total, start + i * stride, held[i]);
-  }
-#pragma unroll 1
-  for (int64_t column = start + kHeldPacks * stride; column < width; column += stride) {
-    const Pack<T> pack = kResidual ? add(load(x, column), load(residual, column)) : load(x, column);
-    squares = add_squares(squares, pack);
-    if (kResidual) store(total, column, pack);
-  }
-
-  const float scale = 1.0f / sqrtf(team_reduce(squares, Sum{}, job.team) / width + arguments.eps);
-#pragma unroll
-  for (int i = 0; i < kHeldPacks; ++i)
-    store(out, start + i * stride, scaled(held[i], scale, weights[i], arguments.weight_offset));
-#pragma unroll 1
-  for (int64_t column = start + kHeldPacks * stride; column < width; column += stride) {
-    store(out, column,
-          scaled(load(kResidual ? total : x, column), scale, load(weight, column), arguments.weight_offset));
-  }
+  job.norm.normalize(
+      task.share, [&](auto share) { return share.load(task.x); }, task.x, task.weight, task.out);
 }
 
-template <bool kResidual, typename T>
-void launch_jobs(Tensor x, const Job<T>& first, const Job<T>& second, float eps, float weight_offset) {
-  const int threads = std::max({first.team, second.team, kMinBlockThreads});
-  const auto blocks = [&](const Job<T>& job) -> uint32_t {
-    return ceil_div(job.x.count(), threads / job.team);
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kMaxThreads) normalize_one(const __grid_constant__ Job<T> job) {
+  normalize_block<T, kWhole>(job, blockIdx.x);
+}
+
+template <typename T>
+struct TwoJobs {
+  uint32_t first_blocks;
+  Job<T> jobs[2];
+};
+
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kMaxThreads) normalize_two(const __grid_constant__ TwoJobs<T> both) {
+  const bool is_first = blockIdx.x < both.first_blocks;
+  normalize_block<T, kWhole>(both.jobs[is_first ? 0 : 1], blockIdx.x - (is_first ? 0 : both.first_blocks));
+}
+
+template <typename T>
+struct SumJob {
+  Job<T> job;
+  Rows<T> residual, total;
+};
+
+template <typename T>
+__device__ __forceinline__ HeldPacks<T> add(HeldPacks<T> left, const HeldPacks<T>& right) {
+#pragma unroll
+  for (int pack = 0; pack < kHeldPacks; ++pack) {
+    Floats sum = widen(left[pack]);
+    const Floats other = widen(right[pack]);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) sum[i] += other[i];
+    left[pack] = round_to<T>(sum);
+  }
+  return left;
+}
+
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kMaxThreads) add_and_normalize(const __grid_constant__ SumJob<T> sum) {
+  admit_next_kernel();
+  const Task<T, kWhole> task(sum.job, blockIdx.x);
+  Row<T> residual = sum.residual[task.row], total = sum.total[task.row];
+  residual.width = total.width = task.x.width;
+  task.share.prefetch(residual);
+  await_inputs();
+  const auto add_and_store = [&](auto share) {
+    const HeldPacks<T> left = share.load(task.x), right = share.load(residual);
+    scheduling_fence();
+    const HeldPacks<T> packs = add(left, right);
+    share.store(total, packs);
+    return packs;
   };
-  const Arguments<T> arguments{{first, second}, blocks(first), eps, weight_offset};
-  launch(normalize<T, kResidual>, x, blocks(first) + blocks(second), threads, arguments);
+  sum.job.norm.normalize(task.share, add_and_store, total, task.weight, task.out);
 }
 
 void rms_norm(Tensor x, Tensor weight, MaybeTensor second, MaybeTensor second_weight, double eps,
               double weight_offset, Tensor out, MaybeTensor second_out) {
   switch_float(x, [&](auto element) {
     using T = decltype(element);
-    const Job<T> other =
-        second.has_value() ? Job<T>(second.value(), second_weight.value(), second_out.value()) : Job<T>();
-    launch_jobs<false>(x, Job<T>(x, weight, out), other, eps, weight_offset);
+    const Job<T> job(x, weight, eps, weight_offset, out);
+    if (!second.has_value()) {
+      const int threads = job.teams.block_threads();
+      return launch(job.is_whole() ? normalize_one<T, true> : normalize_one<T, false>, x,
+                    job.teams.blocks(threads), threads, job);
+    }
+    const Job<T> other(second.value(), second_weight.value(), eps, weight_offset, second_out.value());
+    const int threads = std::max(job.teams.block_threads(), other.teams.block_threads());
+    const TwoJobs<T> both{job.teams.blocks(threads), {job, other}};
+    launch(job.is_whole() && other.is_whole() ? normalize_two<T, true> : normalize_two<T, false>, x,
+           both.first_blocks + other.teams.blocks(threads), threads, both);
   });
 }
 
@@ -133,10 +131,11 @@ void add_rms_norm(Tensor x, Tensor residual, Tensor weight, double eps, double w
                   Tensor total) {
   switch_float(x, [&](auto element) {
     using T = decltype(element);
-    Job<T> job(x, weight, out);
-    job.residual = Rows<T>(residual);
-    job.total = Rows<T>(total);
-    launch_jobs<true>(x, job, Job<T>(), eps, weight_offset);
+    const SumJob<T> sum{Job<T>(x, weight, eps, weight_offset, out), Rows<T>(residual), Rows<T>(total)};
+    const bool whole = sum.job.is_whole() && in_whole_packs(sum.residual, sum.total);
+    const int threads = sum.job.teams.block_threads();
+    launch(whole ? add_and_normalize<T, true> : add_and_normalize<T, false>, x, sum.job.teams.blocks(threads),
+           threads, sum);
   });
 }
 

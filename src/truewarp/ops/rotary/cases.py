@@ -31,7 +31,9 @@ _CASES = [
     Case("partial and odd", in_any_layout, rows=37, dim=77, rotary=22, heads=(7, 7)),
     Case("partial and interleaved", in_any_layout, rows=37, dim=256, rotary=50, interleaved=True),
     Case("positions outside the table", rows=67, dim=64, rotary=48, stray=300),
-    Case("many rows", *SCHEDULES, small=False, rows=4099, dim=64),
+    Case("groups of heads", in_any_layout, rows=1400, dim=96, rotary=32, heads=(9, 3), stray=30),
+    Case("groups of interleaved heads", in_any_layout, rows=1400, dim=128, heads=(9, 3), interleaved=True),
+    Case("many rows", *SCHEDULES, small=False, rows=4099, dim=128, heads=(7, 2)),
     Case("many heads", *SCHEDULES, small=False, rows=35, dim=128, heads=(128, 16)),
 ]
 SUITES = [Suite(rope, _make, _CASES, per_row=("q", "k", "positions"), in_place=("q", "k"))]

@@ -8,6 +8,7 @@
 #include <tvm/ffi/optional.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define TW_INLINE __host__ __device__ __forceinline__
@@ -29,6 +30,29 @@ TW_INLINE constexpr int64_t clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : value > high ? high : value;
 }
 
+// Divides numbers below 2^31 by a multiplication and a shift (Granlund and Montgomery's method). A GPU has
+// no instruction for integer division, and takes some twenty others.
+class Divisor {
+ public:
+  Divisor() = default;
+
+  // Zero counts as one: it comes from an empty tensor, which has no index to divide.
+  explicit Divisor(uint32_t value) : value_(value > 0 ? value : 1) {
+    while (uint64_t{1} << shift_ < value_) ++shift_;
+    multiplier_ = (((uint64_t{1} << shift_) - value_) << 32) / value_ + 1;
+  }
+
+  friend TW_INLINE uint32_t operator/(uint32_t number, const Divisor& divisor) {
+    return (static_cast<uint32_t>(uint64_t{number} * divisor.multiplier_ >> 32) + number) >> divisor.shift_;
+  }
+  friend TW_INLINE uint32_t operator%(uint32_t number, const Divisor& divisor) {
+    return number - number / divisor * divisor.value_;
+  }
+
+ private:
+  uint32_t value_ = 1, multiplier_ = 1, shift_ = 0;
+};
+
 // Maps the flat index of a position in a tensor's leading dimensions to its offset in elements.
 class Layout {
  public:
@@ -38,31 +62,35 @@ class Layout {
     for (int dimension = dimensions - 1; dimension >= 0; --dimension) count_ *= tensor.size(dimension);
     if (count_ > INT32_MAX)
       TVM_FFI_THROW(ValueError) << "a tensor has " << count_ << " rows; the limit is 2^31 - 1";
+    uint32_t sizes[kMaxRank];
     for (int dimension = dimensions - 1; dimension >= 0 && count_ > 0; --dimension) {
       const int64_t size = tensor.size(dimension), stride = tensor.stride(dimension);
       if (size == 1) continue;
       // Dimensions that continue each other merge, so that most tensors need no division at all.
-      if (rank_ > 0 && stride == strides_[rank_ - 1] * sizes_[rank_ - 1]) {
-        sizes_[rank_ - 1] *= size;
+      if (rank_ > 0 && stride == strides_[rank_ - 1] * sizes[rank_ - 1]) {
+        sizes[rank_ - 1] *= size;
         continue;
       }
       if (rank_ == kMaxRank) {
         TVM_FFI_THROW(ValueError) << "a view has more than " << kMaxRank
                                   << " separately strided leading dimensions; make it contiguous";
       }
-      sizes_[rank_] = size;
+      sizes[rank_] = size;
       strides_[rank_++] = stride;
     }
+    if (rank_ <= 1) return;
+    for (int dimension = 0; dimension < rank_ && dimension < kMaxRank - 1; ++dimension)
+      sizes_[dimension] = Divisor(sizes[dimension]);
   }
 
   TW_INLINE int64_t count() const { return count_; }
 
   TW_INLINE int64_t offset(uint32_t index) const {
+    if (rank_ <= 1) return index * strides_[0];
     int64_t offset = 0;
     for (int dimension = 0; dimension < kMaxRank - 1; ++dimension) {
-      if (dimension + 1 >= rank_) return offset + index * strides_[dimension];
       offset += index % sizes_[dimension] * strides_[dimension];
-      index /= sizes_[dimension];
+      index = index / sizes_[dimension];
     }
     return offset + index * strides_[kMaxRank - 1];
   }
@@ -78,7 +106,7 @@ class Layout {
   static constexpr int kMaxRank = 4;
   int64_t count_ = 1;
   int rank_ = 0;
-  uint32_t sizes_[kMaxRank] = {};  // Innermost first.
+  Divisor sizes_[kMaxRank - 1];  // Innermost first.
   int64_t strides_[kMaxRank] = {};
 };
 
@@ -118,6 +146,7 @@ class Rows {
   TW_INLINE explicit operator bool() const { return first_.data != nullptr; }
   TW_INLINE int64_t count() const { return *this ? layout_.count() : 0; }
   TW_INLINE int64_t width() const { return first_.width; }
+  TW_INLINE const Row<T>& first() const { return first_; }
 
   TW_INLINE Row<T> operator[](int64_t row) const {
     return {first_.data + layout_.offset(row), first_.width, first_.step, first_.aligned};
@@ -126,6 +155,44 @@ class Rows {
  private:
   Layout layout_;
   Row<T> first_ = {};
+};
+
+// A tensor as rows with an index for each of its `kRank` other dimensions, which unlike `Rows` never needs
+// a division. A tensor of fewer dimensions repeats along the first ones.
+template <typename T, int kRank>
+class RowArray {
+ public:
+  RowArray() = default;
+  explicit RowArray(const MaybeTensor& tensor)
+      : RowArray(tensor.has_value() ? RowArray(tensor.value()) : RowArray()) {}
+
+  explicit RowArray(Tensor tensor) {
+    const int64_t width = tensor.size(-1), step = width > 1 ? tensor.stride(-1) : 1;
+    T* data = static_cast<T*>(tensor.data_ptr());
+    first_ = {data, width, step, step == 1 && reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0};
+    for (int dimension = 0; dimension < tensor.ndim() - 1; ++dimension) {
+      const int64_t stride = tensor.size(dimension) > 1 ? tensor.stride(dimension) : 0;
+      strides_[kRank + 1 - tensor.ndim() + dimension] = stride;
+      first_.aligned &= stride * sizeof(T) % kVectorBytes == 0;
+    }
+  }
+
+  TW_INLINE explicit operator bool() const { return first_.data != nullptr; }
+  TW_INLINE int64_t width() const { return first_.width; }
+  TW_INLINE const Row<T>& first() const { return first_; }
+
+  template <typename... Index>
+  TW_INLINE Row<T> row(Index... indices) const {
+    static_assert(sizeof...(Index) == kRank);
+    Row<T> found = first_;
+    int dimension = 0;
+    ((found.data += indices * strides_[dimension++]), ...);
+    return found;
+  }
+
+ private:
+  Row<T> first_ = {};
+  int64_t strides_[kRank] = {};
 };
 
 // A tensor of any shape as a flat list of elements: one result for each row.
@@ -172,6 +239,12 @@ class PerRow {
                    : static_cast<const T*>(data_)[offset];
   }
 
+  // Only for a tensor. A narrow one holds int32.
+  TW_INLINE bool is_narrow() const { return narrow_; }
+  TW_INLINE const void* address(int64_t row) const {
+    return static_cast<const char*>(data_) + layout_.offset(row) * (narrow_ ? sizeof(int32_t) : sizeof(T));
+  }
+
  private:
   Layout layout_;
   const void* data_ = nullptr;
@@ -180,6 +253,12 @@ class PerRow {
 };
 
 using Indices = PerRow<int64_t>;
+
+// Calls `body` with `flag` as a compile-time constant.
+template <typename Body>
+void switch_flag(bool flag, Body&& body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
 
 // Calls `body` with a value of the device's C++ type for the tensor's dtype.
 template <typename BFloat16, typename Float16, typename Body>

@@ -24,4 +24,13 @@ __device__ __forceinline__ float fast_log2(float x) {
 #endif
 }
 
+__device__ __forceinline__ float fast_reciprocal(float x) {
+#ifdef __HIPCC__
+  return __fdividef(1.0f, x);
+#else
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#endif
+}
+
 }  // namespace truewarp

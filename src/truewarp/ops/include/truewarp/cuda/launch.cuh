@@ -86,34 +86,4 @@ void launch(void (*kernel)(Arguments), Tensor tensor, dim3 blocks, dim3 threads,
 #endif
 }
 
-constexpr int kPackThreads = 256;
-
-template <typename Work>
-struct PackGrid {
-  Work work;
-  int64_t rows, width;
-};
-
-template <typename Work>
-__global__ void __launch_bounds__(kPackThreads) each_pack(const __grid_constant__ PackGrid<Work> grid) {
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const int64_t column =
-      ((int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * blockDim.x + threadIdx.x) * kPackSize;
-  admit_next_kernel();
-  await_inputs();
-  if (row < grid.rows && column < grid.width) grid.work(row, column);
-}
-
-// Calls `work(row, column)` once for every pack of a `rows` by `width` array, one thread to a pack.
-template <typename Work>
-void launch_each_pack(Tensor tensor, int64_t rows, int64_t width, const Work& work) {
-  constexpr int64_t kMaxGridY = 65535;
-  const int64_t packs = ceil_div(width, kPackSize);
-  const int across = power_of_two_for(packs, kPackThreads), down = kPackThreads / across;
-  const int64_t blocks_across = ceil_div(packs, across);
-  const dim3 blocks(ceil_div(rows, down), std::min(blocks_across, kMaxGridY),
-                    ceil_div(blocks_across, kMaxGridY));
-  launch(each_pack<Work>, tensor, blocks, dim3(across, down), PackGrid<Work>{work, rows, width});
-}
-
 }  // namespace truewarp

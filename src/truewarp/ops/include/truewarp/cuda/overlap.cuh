@@ -13,6 +13,13 @@ __device__ __forceinline__ void admit_next_kernel() {
 #endif
 }
 
+// Starts to bring the 32 bytes around `address` into the L2 cache.
+__device__ __forceinline__ void prefetch_sector([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Returns once all earlier kernels have ended and their stores are visible.
 __device__ __forceinline__ void await_inputs() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
