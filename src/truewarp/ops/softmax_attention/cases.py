@@ -16,7 +16,11 @@ from truewarp.ops.verification.invariance import in_any_layout, on_any_threads, 
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
 
 # Keys on both sides of the first key tiles' ends, and of every segment's.
-_EDGES = [end + step for end in (1, 64, 128, 256, 512, 1024, 2048, 3072, 4096) for step in (-1, 0, 1)]
+_EDGES = [
+    end + step
+    for end in (1, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+    for step in (-1, 0, 1)
+]
 
 
 def _indices(draw: Draw, values: Sequence[int]) -> Tensor:
@@ -92,7 +96,7 @@ def _paged(call: Call, page_size: int = 16) -> Call:
 
 def _in_pages_of_any_size(call: Call) -> Comparisons:
     packed = call()
-    for page_size in (1, 7, 16, 16):
+    for page_size in (1, 7, 8, 16, 16, 48, 256):
         yield f"shuffled pages of {page_size}", _paged(call, page_size)(), packed
 
 
@@ -183,6 +187,8 @@ _PACKED_CASES = [
     _prompt("four segments", 2100, on_any_threads, heads=(2, 1), dim=64, gpu_dtypes=()),
     _prompt("a prompt in groups of 3", 1100, **_THREES, dtypes=FP16),
     _prompt("a prompt in groups of 7", 600, **_SEVENS, dtypes=BF16),
+    _prompt("a prompt with small heads", 600, heads=(40, 1), dim=40, dtypes=(), gpu_dtypes=BF16),
+    _prompt("an fp16 prompt", 1100, in_any_layout, heads=(8, 2), dim=128, dtypes=(), gpu_dtypes=FP16),
     _prompt("an ungrouped prompt", 600, **_UNGROUPED, dtypes=BF16),
     _prompt("an fp32 prompt", 600, **_FP32),
 ]

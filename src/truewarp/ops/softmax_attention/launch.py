@@ -1,14 +1,34 @@
+"""Sends attention to the Hopper kernels where they serve, and otherwise to the Triton ones.
+
+The two differ in their bits, so only the device, the dtype and the head size may decide between them.
+"""
+
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from truewarp.ops import gpu
+from truewarp.ops import gpu, native
 from truewarp.ops.softmax_attention import schedule
 from truewarp.ops.softmax_attention.kernel import attention_kernel, join_kernel
 
-# Positions are 32-bit in the kernel, with room for the end of the last segment. Offsets are 64-bit.
+# Positions are 32-bit in the kernels, with room for the end of the last segment. Offsets are 64-bit.
 _MAX_POSITIONS = 2**31 - 4096
+_MAX_HOPPER_HEAD_SIZE = 128
+
+
+@functools.cache
+def _hopper_kernel(device: torch.device) -> Callable[..., None] | None:
+    return getattr(native.library(device), "hopper_attention", None) if device.type == "cuda" else None
+
+
+def _workspace(q: Tensor, shape: tuple[int, ...], parts: int) -> tuple[Tensor | None, Tensor | None]:
+    """Return room for the parts' states, and for the number of parts that each token has."""
+    if parts == 1:
+        return None, None
+    return q.new_empty(shape, dtype=torch.float32), q.new_empty(len(q), dtype=torch.int32)
 
 
 def attention(
@@ -29,40 +49,51 @@ def attention(
     if not tokens:
         return
     requests, kv_heads = cu_seqlens_q.shape[0] - 1, k.shape[-2]
-    group, padded_dim = heads // kv_heads, max(16, 1 << (dim - 1).bit_length())
-    cu_seqlens_q, key_extents = cu_seqlens_q.contiguous(), key_extents.contiguous()
-    if page_table is None:
-        page_size, key_capacity = 0, k.shape[0]
-        k_strides, v_strides = (0, *k.stride()), (0, *v.stride())
-    else:
-        page_size, key_capacity = k.shape[1], k.shape[1] * page_table.shape[1]
-        k_strides, v_strides = k.stride(), v.stride()
-        page_table = page_table if page_table.stride(1) == 1 else page_table.contiguous()
+    group = heads // kv_heads
+    key_capacity = k.shape[0] if page_table is None else k.shape[1] * page_table.shape[1]
     if max(tokens * group, key_capacity) > _MAX_POSITIONS:
         raise ValueError(f"attention takes at most {_MAX_POSITIONS} keys, and as many queries per KV head")
+    device, scale = gpu.describe(q.device), scale / math.log(2)
+    queries = max_seqlen_q or tokens // max(requests, 1)
+    keys = min(max_seqlen_k or key_capacity, key_capacity)
 
-    device = gpu.describe(q.device)
-    tile = schedule.choose_tile(
-        padded_dim, q.dtype, max_seqlen_q or tokens // max(requests, 1), group, device
-    )
+    hopper_kernel = _hopper_kernel(q.device)
+    if hopper_kernel and q.dtype != torch.float32 and dim <= _MAX_HOPPER_HEAD_SIZE:
+        record = (64 if dim <= 64 else 128) + 4
+        spread = schedule.spread_on_hopper(
+            tokens, min(requests, tokens), queries, keys, group, kv_heads, tokens * heads * record * 4, device
+        )
+        partials, parts_used = _workspace(q, (spread.parts, tokens, heads, record), spread.parts)
+        ticket = q.new_empty(1, dtype=torch.int32) if spread.ticketed else None
+        hopper_kernel(
+            q, k, v, cu_seqlens_q, key_extents, page_table, causal, scale,
+            spread.wide, spread.lead_keys, partials, parts_used, ticket, out, lse,
+        )  # fmt: skip
+        return
+
+    padded_dim = max(16, 1 << (dim - 1).bit_length())
+    cu_seqlens_q, key_extents = cu_seqlens_q.contiguous(), key_extents.contiguous()
+    if page_table is None:
+        page_size, k_strides, v_strides = 0, (0, *k.stride()), (0, *v.stride())
+    else:
+        page_size, k_strides, v_strides = k.shape[1], k.stride(), v.stride()
+        page_table = page_table if page_table.stride(1) == 1 else page_table.contiguous()
+    tile = schedule.choose_tile(padded_dim, q.dtype, queries, group, device)
     record = padded_dim + 4
     parts, workers = schedule.choose_split(
         full_tiles=tokens * group // tile.rows * kv_heads,
         ragged_tiles=min(requests, tokens) * kv_heads,
-        keys=min(max_seqlen_k or key_capacity, key_capacity),
+        keys=keys,
         bytes_per_part=tokens * heads * record * 4,
         gpu=device,
     )
-    partials = parts_used = None
-    if parts > 1:
-        partials = q.new_empty((tokens, heads, parts, record), dtype=torch.float32)
-        parts_used = q.new_empty(tokens, dtype=torch.int32)
+    partials, parts_used = _workspace(q, (tokens, heads, parts, record), parts)
 
     tiles = tokens * group // tile.rows + requests + 2
     attention_kernel[(tiles * kv_heads, workers)](
         q, k, v, cu_seqlens_q, key_extents, page_table, out, lse, partials, parts_used,
         q.stride(), k_strides, v_strides, out.stride(), 0 if page_table is None else page_table.stride(0),
-        tokens, requests, key_capacity, k.shape[0] - 1, parts, scale / math.log(2),
+        tokens, requests, key_capacity, k.shape[0] - 1, parts, scale,
         heads, group, dim, padded_dim, page_size, causal, tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip

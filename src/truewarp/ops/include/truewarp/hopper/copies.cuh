@@ -95,13 +95,13 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
       : "memory");
 }
 
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int4 at, Barrier& full,
+// The same for a map of five dimensions whose box spans all but the last.
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int at, Barrier& full,
                                          Reuse reuse = Reuse::kUsual) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()),
-      "l"(static_cast<uint64_t>(reuse))
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, 0, 0, 0, %2}], [%3], %4;" ::"r"(target),
+      "l"(&map), "r"(at), "r"(full.address()), "l"(static_cast<uint64_t>(reuse))
       : "memory");
 }
 

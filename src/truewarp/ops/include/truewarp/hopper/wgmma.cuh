@@ -17,10 +17,11 @@ constexpr int kMmaRows = 64, kMmaDepth = 16;
 // Describes a swizzled tile (see copies.cuh) from the shared `address` on. If the sum runs along its rows,
 // the next step of 16 is 32 bytes on. If it runs down its columns, the next step is 16 rows on, and
 // columns past the 64th lie in another tile `next_tile_bytes` away.
-__device__ __forceinline__ uint64_t describe_tile(uint32_t address, uint32_t next_tile_bytes = 16) {
-  constexpr uint32_t kEightRowsApart = 1024 >> 4, kSwizzle128 = 1u << 30;
+__device__ __forceinline__ uint64_t describe_tile(uint32_t address, uint32_t next_tile_bytes = 16,
+                                                  uint32_t eight_rows_bytes = 1024) {
+  constexpr uint32_t kSwizzle128 = 1u << 30;
   const uint32_t low = (address & 0x3FFFF) >> 4 | next_tile_bytes >> 4 << 16;
-  return uint64_t{kEightRowsApart | kSwizzle128} << 32 | low;
+  return uint64_t{eight_rows_bytes >> 4 | kSwizzle128} << 32 | low;
 }
 
 __device__ __forceinline__ uint64_t advance_tile(uint64_t tile, uint32_t bytes) {

@@ -1,0 +1,309 @@
+// A warpgroup that attends. While it takes the softmax of one tile, the tensor cores add the values of the
+// tile before. A wide block's two warpgroups also take turns on them, so that they are seldom idle.
+#pragma once
+
+#include "problem.cuh"
+#include "truewarp/hopper/wgmma.cuh"
+
+namespace truewarp::hopper {
+
+template <typename T, typename S>
+class Consumer {
+ public:
+  __device__ Consumer(const Problem& problem, Shared<S>& shared)
+      : problem_(problem),
+        shared_(shared),
+        warp_(uniform(threadIdx.x / kWarpSize) - kProducerWarps),
+        lane_(threadIdx.x % kWarpSize) {}
+
+  __device__ void run() {
+    if (warpgroup() == 1) pass_turn();
+    for (uint32_t count = 0;; ++count) {
+      const Work& work = shared_.work[count % 2];
+      shared_.queries_full.wait(count % 2);
+      if (uniform(work.rows) == 0) break;
+      take_queries();
+      attend(work);
+      if (uniform(work.parts) > 1) {
+        store_partial(work);
+      } else {
+        store_output(work);
+      }
+    }
+    // The other warpgroup has passed one turn more than this one took.
+    if (warpgroup() == 0) take_turn();
+  }
+
+ private:
+  static constexpr int kLaneRows = S::kLaneRows, kOwnChannels = S::kDim / 4;
+  static constexpr int kFirstTurn = 1;  // Each warpgroup waits for its turn at a named barrier of its own.
+
+  __device__ int warpgroup() const { return warp_ / 4; }
+
+  __device__ void take_turn() const {
+    if (S::kWide) sync_threads(kFirstTurn + warpgroup(), 2 * kWarpgroupSize);
+  }
+
+  __device__ void pass_turn() const {
+    if (S::kWide) signal_threads(kFirstTurn + 1 - warpgroup(), 2 * kWarpgroupSize);
+  }
+
+  // Among the request's rows, the one that is this warp's `index`-th.
+  __device__ uint32_t request_row(const Work& work, int index) const {
+    return work.first_row + warp_ * S::kWarpRows + index;
+  }
+
+  // Queries stay in registers, since shared memory's bandwidth is nearly all spent on keys and values.
+  __device__ void take_queries() {
+#pragma unroll
+    for (int step = 0; step < S::kDim / kMmaDepth; step += 2) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        uint32_t words[4] = {};
+        const uint32_t place =
+            place_in_tile<S::kDim>(warp_ * S::kWarpRows + 8 * row + lane_ % 8, 2 * step + lane_ / 8);
+        if (row < kLaneRows) load_matrices(words, shared_address(shared_.queries) + place);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) queries_[step + i / 2][row + i % 2 * 2] = words[i];
+      }
+    }
+    __syncwarp();
+    if (elected()) shared_.queries_empty.arrive();
+  }
+
+  // Leaves the whole item's values in `values_`, and their summaries in `folded_`.
+  __device__ void attend(const Work& work) {
+    const int end = uniform(work.end_tile);
+    const int first_masked = uniform(work.first_masked_tile),
+              first_gathered = uniform(work.first_gathered_tile);
+    int tile = uniform(work.first_tile);
+    bool has_folded = false, is_fresh = true;
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) segment_[row] = folded_[row] = {};
+
+    if (tile < end) {
+      await_buffer(kKeys, tile >= first_gathered);
+      start_scores();
+      await_products<0>();
+      release(kKeys);
+      weigh(work, tile, tile >= first_masked);
+      if (++tile < end) await_buffer(kKeys, tile >= first_gathered);
+      round_weights();
+
+#pragma unroll 1
+      while (tile < end) {
+        take_turn();
+        start_scores();
+        shrink_values();
+        await_buffer(kValues, tile > first_gathered);
+        start_values(is_fresh);
+        pass_turn();
+
+        is_fresh = starts_segment(tile);
+        Summary ended[kLaneRows];
+#pragma unroll
+        for (int row = 0; row < kLaneRows; ++row) {
+          ended[row] = segment_[row];
+          if (is_fresh) segment_[row] = {};
+        }
+        await_products<1>();
+        release(kKeys);
+        weigh(work, tile, tile >= first_masked);
+        // Without a branch here, the assembler moves the wait for the values ahead of the softmax.
+        if (++tile < end) await_buffer(kKeys, tile >= first_gathered);
+        await_products<0>();
+        pin(values_);
+        release(kValues);
+        round_weights();
+        if (is_fresh) {
+          fold(ended, has_folded);
+          park_values();
+          has_folded = true;
+        }
+      }
+
+      shrink_values();
+      await_buffer(kValues, end > first_gathered);
+      start_values(is_fresh);
+      await_products<0>();
+      pin(values_);
+      release(kValues);
+    } else {
+#pragma unroll
+      for (float& value : values_) value = 0.0f;
+    }
+    fold(segment_, has_folded);
+  }
+
+  __device__ void await_buffer(Operand operand, bool is_gathered) {
+    shared_.full[operand][cursors_[operand].stage].wait(cursors_[operand].parity);
+    if (is_gathered) publish_shared_memory();
+  }
+
+  __device__ uint64_t buffer(Operand operand) const {
+    return describe_tile(shared_address(shared_.buffers[operand][cursors_[operand].stage]), kSlabBytes,
+                         kBandBytes<S::kDim>);
+  }
+
+  __device__ void release(Operand operand) {
+    if (elected()) shared_.empty[operand][cursors_[operand].stage].arrive();
+    cursors_[operand].advance();
+  }
+
+  __device__ void start_scores() {
+    const uint64_t keys = buffer(kKeys);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < S::kDim / kMmaDepth; ++step) {
+      const uint32_t bytes = place_in_tile<S::kDim>(0, step * kMmaDepth / kPackSize);
+      multiply<T>(scores_, queries_[step], advance_tile(keys, bytes), step > 0);
+    }
+    commit_products();
+  }
+
+  __device__ void start_values(bool is_fresh) {
+    const uint64_t values = buffer(kValues);
+    pin(values_);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kTileKeys / kMmaDepth; ++step) {
+      const uint64_t tile = advance_tile(values, place_in_tile<S::kDim>(step * kMmaDepth, 0));
+      multiply<T, true>(values_, weights_[step], tile, step > 0 || !is_fresh);
+    }
+    commit_products();
+  }
+
+  __device__ void weigh(const Work& work, int tile, bool is_masked) {
+    pin(scores_);
+    if (is_masked) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) {
+        const int seen = keys_seen(problem_, work, request_row(work, 8 * row + lane_ / 4));
+        const int limit = seen - tile * kTileKeys - lane_ % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < kTileKeys / 4; ++i) {
+          if (i / 2 * 8 + i % 2 >= limit) scores_[accumulator(row, i)] = -INFINITY;
+        }
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row)
+      shrink_[row] = exponentiate(segment_[row], scores_, row, problem_.scale);
+    pin(scores_);
+  }
+
+  // Summed right after their exponentials, the weights would make each of those wait for the one before.
+  __device__ void round_weights() {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) add_mass(segment_[row], scores_, row, shrink_[row]);
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 4; ++i)
+      weights_[i / 4][i % 4] = round_pair<T>(scores_[2 * i], scores_[2 * i + 1]);
+  }
+
+  // A narrow block scales its spare rows too. Left alone, they make the assembler serialise the products.
+  __device__ void shrink_values() {
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnChannels; ++i) values_[i] *= shrink_[row_of(i)];
+  }
+
+  // The accumulators that are in use, in the order of their registers.
+  __device__ static constexpr int row_of(int i) { return i / 2 % kLaneRows; }
+  __device__ float& own_value(int i) {
+    return values_[accumulator(row_of(i), i / (2 * kLaneRows) * 2 + i % 2)];
+  }
+
+  __device__ float4& parked(int first_value) {
+    return shared_.folded[warp_][first_value / 4 * kWarpSize + lane_];
+  }
+
+  __device__ void park_values() {
+#pragma unroll
+    for (int i = 0; i < kLaneRows * kOwnChannels; i += 4)
+      parked(i) = {own_value(i), own_value(i + 1), own_value(i + 2), own_value(i + 3)};
+  }
+
+  // Joins the parked segments, if there are any, with the one in `values_`.
+  __device__ void fold(const Summary (&shares)[kLaneRows], bool has_folded) {
+    Fold folds[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) folds[row].join(folded_[row], whole_row(shares[row]));
+    if (!has_folded) return;
+#pragma unroll
+    for (int i = 0; i < kLaneRows * kOwnChannels; i += 4) {
+      const float4 vector = parked(i);
+      const float left[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) own_value(i + j) = folds[row_of(i + j)](left[j], own_value(i + j));
+    }
+  }
+
+  __device__ Query destination(const Work& work, int index) const {
+    return query_at(problem_, work, request_row(work, index));
+  }
+
+  __device__ void store_partial(const Work& work) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const Query to = destination(work, 8 * row + lane_ / 4);
+      if (!to.exists) continue;
+      float* record = problem_.partial(work.part, to.token, to.head);
+#pragma unroll
+      for (int i = 0; i < kOwnChannels; i += 2) {
+        *reinterpret_cast<float2*>(record + 4 * i + lane_ % 4 * 2) = {values_[accumulator(row, i)],
+                                                                      values_[accumulator(row, i + 1)]};
+      }
+      if (lane_ % 4 == 0) *reinterpret_cast<Summary*>(record + S::kDim) = folded_[row];
+      if (lane_ % 4 == 0 && to.head == 0 && work.part == 0) problem_.parts_used[to.token] = work.parts;
+    }
+  }
+
+  // The rows pass through shared memory, which turns each lane's pairs of channels into whole vectors.
+  __device__ void store_output(const Work& work) {
+    constexpr int kVectors = S::kDim / kPackSize, kRowVectors = kVectors + 1;
+    uint4* staged = reinterpret_cast<uint4*>(shared_.folded[warp_]);
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const Finish finish(folded_[row]);
+      uint32_t* words = reinterpret_cast<uint32_t*>(staged + (8 * row + lane_ / 4) * kRowVectors) + lane_ % 4;
+#pragma unroll
+      for (int i = 0; i < kOwnChannels; i += 2) {
+        words[2 * i] = round_pair<T>(finish.output(values_[accumulator(row, i)]),
+                                     finish.output(values_[accumulator(row, i + 1)]));
+      }
+      if (!problem_.lse || lane_ % 4 != 0) continue;
+      if (const Query to = destination(work, 8 * row + lane_ / 4); to.exists)
+        problem_.lse[int64_t{to.token} * problem_.heads() + to.head] = finish.log_sum_exp();
+    }
+    __syncwarp();
+    const Query own = destination(work, lane_ % S::kWarpRows);
+    const int64_t own_offset = own.exists ? problem_.out.offset(0, own.token, own.head) : kAbsent;
+    if (problem_.parts_used && own.exists && own.head == 0) problem_.parts_used[own.token] = 1;
+    for_each_vector<S::kWarpRows, S::kDim>(
+        problem_.out, problem_.dim, own_offset,
+        [&](auto aligned, int row, int vector, uint16_t* target, bool exists) {
+          const uint4* source = staged + row * kRowVectors + vector;
+          if constexpr (aligned) {
+            const uint4 words = *source;
+            if (exists) __stwb(reinterpret_cast<uint4*>(target), words);
+          } else if (exists) {
+#pragma unroll 1
+            for (int i = 0; i < kPackSize; ++i)
+              target[i * problem_.out.channel_stride] = reinterpret_cast<const uint16_t*>(source)[i];
+          }
+        });
+    __syncwarp();
+  }
+
+  const Problem& problem_;
+  Shared<S>& shared_;
+  const int warp_, lane_;
+  Cursor<S::kStages> cursors_[2];
+
+  uint32_t queries_[S::kDim / kMmaDepth][4], weights_[kTileKeys / kMmaDepth][4];
+  float scores_[kTileKeys / 2], values_[S::kDim / 2] = {}, shrink_[kLaneRows];
+  Summary segment_[kLaneRows], folded_[kLaneRows];
+};
+
+}  // namespace truewarp::hopper

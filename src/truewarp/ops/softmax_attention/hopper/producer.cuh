@@ -1,0 +1,136 @@
+// The warps that feed a block: one finds work and brings its queries, one brings keys, and one values.
+#pragma once
+
+#include "work_list.cuh"
+
+namespace truewarp::hopper {
+
+// Fills 32 rows of a tile from rows of any layout, or with zeros. Each lane gives one row's offset.
+template <int kDim>
+__device__ __forceinline__ void gather(uint16_t* rows, const Heads& heads, int dim, int64_t own_offset) {
+  for_each_vector<kWarpSize, kDim>(
+      heads, dim, own_offset, [&](auto aligned, int row, int vector, const uint16_t* source, bool exists) {
+        const uint32_t place = place_in_tile<kDim>(row, vector);
+        if constexpr (aligned) {
+          copy_vector(shared_address(rows) + place, source, exists);
+        } else {
+#pragma unroll 1
+          for (int i = 0; i < kPackSize; ++i)
+            rows[place / sizeof(uint16_t) + i] = exists ? source[i * heads.channel_stride] : 0;
+        }
+      });
+}
+
+__device__ __forceinline__ void end_gather(Barrier& full) {
+  full.expect_vectors();
+  __syncwarp();
+  if (elected()) full.arrive();
+}
+
+template <typename S>
+__device__ __forceinline__ void find_work(const Problem& problem, Shared<S>& shared) {
+  WorkList<S> list;
+  for (uint32_t count = 0;; ++count) {
+    Work& work = shared.work[count % 2];
+    shared.work_wanted.wait(count % 2 ^ 1);
+    shared.queries_empty.wait(count % 2 ^ 1);
+    list.next(problem, count == 0, work);
+    __syncwarp();
+    if (elected()) shared.work_found.arrive();
+    const bool is_over = uniform(work.rows) == 0;
+#pragma unroll 1
+    for (int first = 0; first < S::kRows && !is_over; first += kWarpSize) {
+      const Query query = query_at(problem, work, work.first_row + first + lane());
+      const int64_t offset = query.exists ? problem.q.offset(0, query.token, query.head) : kAbsent;
+      gather<S::kDim>(shared.queries + first * S::kDim, problem.q, problem.dim, offset);
+    }
+    end_gather(shared.queries_full);
+    if (is_over) return;
+  }
+}
+
+// Brings either the keys or the values, a tile at a time.
+template <typename S>
+class TileLoader {
+ public:
+  __device__ TileLoader(const Problem& problem, Shared<S>& shared, Operand operand)
+      : problem_(problem),
+        source_(problem.cache[operand]),
+        map_(problem.maps[operand]),
+        shared_(shared),
+        operand_(operand) {}
+
+  __device__ void run() {
+    // Asked for this many tiles before the end, the next item is ready in time, and not claimed too soon.
+    constexpr int kNoticeTiles = 3;
+    for (uint32_t count = 0;; ++count) {
+      shared_.work_found.wait(count % 2);
+      const Work& work = shared_.work[count % 2];
+      if (uniform(work.rows) == 0) return;
+      const int first = uniform(work.first_tile), end = uniform(work.end_tile);
+      const int first_gathered = uniform(work.first_gathered_tile);
+      if (first >= end && elected()) shared_.work_wanted.arrive();
+#pragma unroll 1
+      for (int tile = first; tile < end; ++tile) {
+        tile < first_gathered ? copy_tile(work, tile) : gather_tile(work, tile);
+        cursor_.advance();
+        if (tile == max(first, end - kNoticeTiles) && elected()) shared_.work_wanted.arrive();
+      }
+    }
+  }
+
+ private:
+  __device__ int64_t offset_of(const Work& work, uint32_t key) const {
+    if (!problem_.page_size) return source_.offset(0, work.first_key + key, work.kv_head);
+    const int page =
+        problem_.page_table.clamped(problem_.last_page, work.request, key / problem_.by_page_size);
+    return source_.offset(page, key % problem_.by_page_size, work.kv_head);
+  }
+
+  __device__ uint16_t* await_room() {
+    shared_.empty[operand_][cursor_.stage].wait(cursor_.parity ^ 1);
+    return shared_.buffers[operand_][cursor_.stage];
+  }
+
+  // Lane b looks up box b.
+  __device__ void copy_tile(const Work& work, int tile) {
+    const int own =
+        offset_of(work, tile * kTileKeys + lane() * problem_.box_keys % kTileKeys) >> source_.unit_shift;
+    const uint32_t buffer = shared_address(await_room());
+    Barrier& full = shared_.full[operand_][cursor_.stage];
+    if (elected()) full.arrive_expecting(kTileKeys * S::kDim * sizeof(uint16_t));
+#pragma unroll 1
+    for (int box = 0, key = 0; key < kTileKeys; ++box, key += problem_.box_keys) {
+      const int at = __shfl_sync(kWholeWarp, own, box);
+      if (elected())
+        load_box(buffer + key * S::kDim * sizeof(uint16_t), map_, at, full,
+                 S::kWide ? Reuse::kUsual : Reuse::kNever);
+    }
+  }
+
+  // Serves layouts that the copy engine cannot, and a request's last tile: what follows its keys may be
+  // NaN, which a weight of zero would not cancel.
+  __device__ void gather_tile(const Work& work, int tile) {
+    const auto own_offset = [&](int first) {
+      const uint32_t key = tile * kTileKeys + first + lane();
+      return key < work.keys && first < kTileKeys ? offset_of(work, key) : kAbsent;
+    };
+    int64_t offset = own_offset(0);
+    uint16_t* buffer = await_room();
+#pragma unroll 1
+    for (int first = 0; first < kTileKeys; first += kWarpSize) {
+      gather<S::kDim>(buffer + first * S::kDim, source_, problem_.dim, offset);
+      offset = own_offset(first + kWarpSize);
+    }
+    end_gather(shared_.full[operand_][cursor_.stage]);
+  }
+
+  const Problem& problem_;
+  const Heads& source_;
+  const CUtensorMap& map_;
+  Shared<S>& shared_;
+  const Operand operand_;
+  Cursor<S::kStages> cursor_;
+};
+
+}  // namespace truewarp::hopper
