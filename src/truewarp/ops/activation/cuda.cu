@@ -48,14 +48,19 @@ struct ActivateGate {
   }
 
   __device__ Pack<T> gated(const Pack<T>& gate, const Pack<T>& up) const {
-    const Floats factors = widen(up);
-    Floats values = widen(gate);
+    Floats values = widen(gate), factors = widen(up);
+    if (limit < INFINITY) {
+      // Comparisons, because fminf and fmaxf would hide a NaN.
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        values[i] = values[i] > limit ? limit : values[i];
+        factors[i] = fabsf(factors[i]) > limit ? copysignf(limit, factors[i]) : factors[i];
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
-      // Comparisons, because fminf and fmaxf would hide a NaN.
-      const float factor = fabsf(factors[i]) > limit ? copysignf(limit, factors[i]) : factors[i];
-      values[i] = activate<kKind, T>(values[i] > limit ? limit : values[i]) *
-                  (kKind == Kind::kClampedSwiglu ? factor + 1.0f : factor);
+      values[i] =
+          activate<kKind, T>(values[i]) * (kKind == Kind::kClampedSwiglu ? factors[i] + 1.0f : factors[i]);
     }
     return round_to<T>(values);
   }

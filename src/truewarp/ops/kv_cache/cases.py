@@ -81,6 +81,7 @@ _FUSED_CASES = [
     Case("normed", *_SAME_BITS, typical=True, rows=37, dim=128, heads=(8, 2)),
     Case("not normed", *_SAME_BITS, rows=37, dim=64, heads=(9, 3), normed=False),
     Case("a weight for each head", *_SAME_BITS, rows=37, dim=256, heads=(5, 3), per_head=True, eps=0.5),
+    Case("no queries", _fused_or_not, rows=37, dim=96, heads=(0, 3)),
     Case("interleaved", *_SAME_BITS, rows=37, dim=64, interleaved=True),
     Case("head size 96", *_SAME_BITS, rows=37, dim=96),
     Case("partial", *_SAME_BITS, rows=37, dim=128, rotary=32),

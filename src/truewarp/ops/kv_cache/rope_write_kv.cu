@@ -52,7 +52,7 @@ class Group {
 
   __device__ Place place(uint64_t slot) const {
     const Place cached = fused_.cache_slots.find(slot);
-    return part_ == 0 ? Place{exists_, 0, token_} : cached;
+    return part_ == 0 ? Place{exists_, 0, token_} : Place{exists_ && cached.exists, cached.page, cached.row};
   }
 
  private:

@@ -8,7 +8,7 @@ namespace truewarp {
 
 // In a large grid a thread takes the same pairs of a group of heads. They share one read of the table, which
 // waits for the position, and together they keep enough bytes in flight to cover that wait.
-constexpr int kBulkHeads = 4;
+constexpr int kBulkHeads = 2;
 
 // A last group that is short repeats its last head, so load all of a group before storing any.
 template <int kHeads>
