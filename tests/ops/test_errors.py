@@ -100,6 +100,8 @@ def _shorter(dimension):
         ("linear", "weight", torch.Tensor.half),
         ("linear", "bias", torch.zeros(3, dtype=torch.bfloat16)),
         ("linear", "out_dtype", torch.float16),
+        ("gated_linear", "weight", _shorter(0)),
+        ("gated_linear", "kind", "clamped_swiglu"),
         ("gated_activation", "x", _shorter(1)),
         ("gated_activation", "kind", "relu"),
         ("gated_activation", "limit", -1.0),

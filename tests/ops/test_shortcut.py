@@ -57,3 +57,18 @@ def test_a_wrong_eps_is_still_named(call, eps):
 def test_gradients_and_the_reference_do_not_take_it(call):
     assert ops.rms_norm(call["x"], torch.nn.Parameter(call["weight"])).requires_grad
     assert exact(call)[0].dtype == torch.float64
+
+
+def test_linear_takes_it_and_still_checks_shapes(device, monkeypatch):
+    call = suites()["linear"].call(Draw(device, torch.bfloat16), rows=6, n=32, k=64)
+    (expected,) = call(out_dtype=torch.bfloat16)
+    monkeypatch.delattr(Operator, "__call__")
+    assert difference(call(x=call["x"].view(2, 3, 64)), (expected.view(2, 3, 32),)) is None
+    assert difference(call(x=call["x"][0]), (expected[0],)) is None
+    for name, wrong in (
+        ("x", call["x"][0, 0]),
+        ("weight", call["weight"][:, 1:]),
+        ("weight", call["weight"][0]),
+    ):
+        with pytest.raises(ValueError, match=rf"^{name}\b"):
+            call(**{name: wrong})

@@ -5,7 +5,7 @@ cases that tests, `truewarp verify` and `truewarp bench` share.
 """
 
 from truewarp.ops.activation import gated_activation, gelu
-from truewarp.ops.gemm import linear
+from truewarp.ops.gemm import gated_linear, linear
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.logprobs import token_logprobs
 from truewarp.ops.lookup import embedding
@@ -19,6 +19,7 @@ __all__ = [
     "attention",
     "embedding",
     "gated_activation",
+    "gated_linear",
     "gelu",
     "linear",
     "paged_attention",

@@ -39,7 +39,8 @@ class Operator:
     outputs, so its reference is called like a kernel.
 
     `hopper` names a native function that only Hopper's library has. There it is offered each call
-    before the launcher, and returns whether it took it.
+    before the launcher, and returns whether it took it. For a fusion that only Hopper has, `parts` is
+    the kernel for every other call, made of other operators.
 
     `inputs` and `outputs` are written as in a torch schema. An optional output that is None is skipped.
     """
@@ -53,6 +54,7 @@ class Operator:
         reference: Callable[..., Any],
         triton: str | None = None,
         hopper: str | None = None,
+        parts: Callable[..., None] | None = None,
         differentiable: bool = True,
         in_place: bool = False,
     ) -> None:
@@ -61,6 +63,7 @@ class Operator:
         self.differentiable = differentiable
         self._triton = triton
         self._hopper = hopper
+        self._parts = parts
         self._in_place = in_place
         self._input_count = inputs.count(",") + 1
         self._kernels: dict[torch.device, Callable[..., None]] = {}
@@ -130,12 +133,14 @@ class Operator:
         library = native.library(device)
         if library is None:
             return self._run_reference
-        if self._triton and device.type == "cuda":
+        if self._parts:
+            kernel = self._parts
+        elif self._triton and device.type == "cuda":
             kernel = functools.partial(_launch_on, device, pkgutil.resolve_name(self._triton))
-            if self._hopper and hasattr(library, self._hopper):
-                kernel = functools.partial(_offer, getattr(library, self._hopper), kernel)
         else:
             kernel = getattr(library, self.name)
+        if self._hopper and hasattr(library, self._hopper):
+            kernel = functools.partial(_offer, getattr(library, self._hopper), kernel)
         self._kernels[device] = kernel
         return kernel
 

@@ -3,9 +3,16 @@
 import torch
 from torch import Tensor
 
+from truewarp.ops.activation import gated_activation
 from truewarp.ops.checks import FLOATS, check_tensor, result
 from truewarp.ops.dispatch import Operator
 from truewarp.ops.gemm import reference
+
+
+@torch.no_grad()
+def _gated_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, out: Tensor) -> None:
+    gated_activation(linear(x, weight, bias), kind=kind, out=out)
+
 
 _LINEAR = Operator(
     "linear",
@@ -13,7 +20,25 @@ _LINEAR = Operator(
     outputs="Tensor out",
     reference=reference.linear,
     triton="truewarp.ops.gemm.launch:linear",
+    hopper="hopper_linear",
 )
+_GATED_LINEAR = Operator(
+    "gated_linear",
+    inputs="Tensor x, Tensor weight, Tensor? bias, str kind",
+    outputs="Tensor out",
+    reference=reference.gated_linear,
+    hopper="hopper_gated_linear",
+    parts=_gated_in_parts,
+)
+_GATES = ("silu", "gelu", "gelu_tanh")
+
+
+def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_tensor("x", x, ("...", "K"), FLOATS)
+    dtypes, device = (x.dtype,), x.device
+    check_tensor("weight", weight, ("N", x.shape[-1]), dtypes, device)
+    if bias is not None:
+        check_tensor("bias", bias, (weight.shape[0],), dtypes, device)
 
 
 def linear(
@@ -30,16 +55,34 @@ def linear(
     element's bits therefore depend on neither the other rows nor the other columns: weights may be
     fused or split along N. `out_dtype=torch.float32`, or an fp32 `out`, keeps the unrounded sum.
     """
-    check_tensor("x", x, ("...", "K"), FLOATS)
-    *rows, depth = x.shape
-    dtype, device = x.dtype, x.device
-    check_tensor("weight", weight, ("N", depth), (dtype,), device)
-    columns = weight.shape[0]
-    if bias is not None:
-        check_tensor("bias", bias, (columns,), (dtype,), device)
+    if bias is out is out_dtype is None and (kernel := _LINEAR.shortcut(x, weight)):
+        shape, weight_shape = x.shape, weight.shape
+        if shape and len(weight_shape) == 2 and shape[-1] == weight_shape[1]:
+            out = x.new_empty((*shape[:-1], weight_shape[0]))
+            kernel(x, weight, None, False, out)
+            return out
+    _check_operands(x, weight, bias)
+    dtype = x.dtype
     if out_dtype is None:
         out_dtype = torch.float32 if getattr(out, "dtype", None) == torch.float32 else dtype
     elif out_dtype not in (dtype, torch.float32):
         raise TypeError(f"out_dtype must be that of x, {dtype}, or torch.float32, not {out_dtype}")
-    product = result(out, (*rows, columns), out_dtype, device, apart_from=(x, weight))
+    product = result(out, (*x.shape[:-1], weight.shape[0]), out_dtype, x.device, apart_from=(x, weight))
     return _LINEAR((x, weight, bias, out_dtype != dtype), (product,), callers_out=out is not None)[0]
+
+
+def gated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, kind: str = "silu", out: Tensor | None = None
+) -> Tensor:
+    """Return `gated_activation(linear(x, weight, bias), kind=kind)`, bit for bit: [..., N / 2].
+
+    `weight` and `bias` hold the gate's rows first. `kind` is silu, gelu or gelu_tanh. On Hopper, silu
+    takes one launch, and the product never reaches memory.
+    """
+    _check_operands(x, weight, bias)
+    if weight.shape[0] % 2:
+        raise ValueError(f"weight must have an even number of rows, half gate and half up, not {len(weight)}")
+    if not isinstance(kind, str) or kind not in _GATES:
+        raise ValueError(f"kind must be one of {', '.join(_GATES)}, not {kind!r}")
+    gated = result(out, (*x.shape[:-1], weight.shape[0] // 2), x.dtype, x.device, apart_from=(x, weight))
+    return _GATED_LINEAR((x, weight, bias, kind), (gated,), callers_out=out is not None)[0]

@@ -3,9 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truewarp.ops.gemm import linear
-from truewarp.ops.verification.invariance import SCHEDULES, in_any_layout
+from truewarp.ops.activation import gated_activation
+from truewarp.ops.gemm import gated_linear, linear
+from truewarp.ops.verification.invariance import SCHEDULES, in_any_batch, in_any_layout
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
+from truewarp.ops.verification.views import misaligned
 
 
 def _make(draw: Draw, rows: int, n: int, k: int, bias: bool = False, fp32_out: bool = False) -> Arguments:
@@ -15,6 +17,12 @@ def _make(draw: Draw, rows: int, n: int, k: int, bias: bool = False, fp32_out: b
         "bias": draw.normal(n) if bias else None,
         "out_dtype": torch.float32 if fp32_out else None,
     }
+
+
+def _make_gated(draw: Draw, rows: int, n: int, k: int, bias: bool = False, kind: str = "silu") -> Arguments:
+    operands = _make(draw, rows, n, k, bias)
+    del operands["out_dtype"]
+    return operands | {"kind": kind}
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
@@ -38,14 +46,36 @@ def _rounded_once(call: Call) -> Comparisons:
     yield "rounding the fp32 output", call(out_dtype=None), (call()[0].to(call.draw.dtype),)
 
 
+def _rounded_in_any_batch(call: Call) -> Comparisons:
+    """Hopper stores 16-bit results by another route than fp32 ones."""
+    yield from _rounded_once(call)
+    yield from in_any_batch(call.replace(out_dtype=None))
+
+
+def _as_in_triton(call: Call) -> Comparisons:
+    """Hopper's copy engine cannot read a misaligned `x`, so that call goes to the Triton kernel."""
+    yield "a misaligned x", call.map(misaligned, ("x",))(), call()
+
+
+def _in_three_dimensions(call: Call) -> Comparisons:
+    (whole,), x = call(), call["x"].unflatten(0, (4, -1))
+    yield "evenly spaced rows", call(x=x), (whole.unflatten(0, (4, -1)),)
+    yield "unevenly spaced rows", call(x=x[:, 1:]), (whole.unflatten(0, (4, -1))[:, 1:],)
+
+
+def _as_its_parts(call: Call) -> Comparisons:
+    product = linear(call["x"], call["weight"], call["bias"])
+    yield "linear and gated_activation", call(), (gated_activation(product, kind=call["kind"]),)
+
+
 # A 16-bit output would hide nearly every change in the order of a sum.
 _SUMS: dict[str, Any] = {"small": False, "fp32_out": True}
 _GPU: dict[str, Any] = {"dtypes": (), "gpu_dtypes": BF16, **_SUMS}
 _CASES = [
-    Case("whole tiles", typical=True, gpu_dtypes=BF16, rows=48, n=256, k=512),
+    Case("whole tiles", _in_three_dimensions, typical=True, gpu_dtypes=BF16 + FP16, rows=48, n=256, k=512),
     Case("odd sizes with a bias", typical=True, rows=37, n=203, k=331, bias=True),
     Case("one row", gpu_dtypes=FP16, rows=1, n=1003, k=331, bias=True),
-    Case("views", in_any_layout, _rounded_once, gpu_dtypes=BF16, rows=37, n=208, k=336, fp32_out=True),
+    Case("views", in_any_layout, _rounded_once, gpu_dtypes=BF16, rows=37, n=208, k=320, fp32_out=True),
     Case("short sums", gpu_dtypes=FP16, rows=37, n=203, k=3, bias=True),
     Case("several tiles", gpu_dtypes=FP16, rows=301, n=272, k=208, bias=True),
     Case("narrow", *SCHEDULES, _split_along_n, gpu_dtypes=BF16, rows=4099, n=48, k=1040, **_SUMS),
@@ -55,4 +85,40 @@ _CASES = [
     Case("a projection", *SCHEDULES, _split_along_n, _rounded_once, rows=4099, n=4112, k=4112, **_GPU),
     Case("a vocabulary", *SCHEDULES, _split_along_n, rows=1100, n=50_272, k=1040, **_GPU),
 ]
-SUITES = [Suite(linear, _make, _CASES, per_row=("x",), plain=_plain)]
+
+# Hopper's own kernel takes a K that is a multiple of 64, and Triton the others. Here no tile divides a size.
+_HOPPER: dict[str, Any] = {"dtypes": (), "gpu_dtypes": BF16 + FP16}
+_SMALL_PLANS: dict[str, dict[str, Any]] = {
+    "one block": {"rows": 3, "n": 12, "k": 64, "bias": True},
+    "several waves": {"rows": 2200, "n": 2064, "k": 192, "bias": True},
+    "blocks that share weights": {"rows": 250, "n": 4112, "k": 2112},
+    "blocks that share x": {"rows": 100, "n": 6000, "k": 4160},
+}
+# At one number of rows or another, these reach every kernel.
+_MANY_PLANS: dict[str, dict[str, Any]] = {
+    "narrow tiles": {"rows": 4099, "n": 1040, "k": 3136},
+    "middling tiles": {"rows": 4099, "n": 4112, "k": 2112, "bias": True},
+    "wide tiles": {"rows": 1100, "n": 6160, "k": 1088},
+    "many tiles to a block": {"rows": 300, "n": 50_272, "k": 1088, "bias": True},
+}
+_CASES += [Case(name, **_HOPPER, **sizes) for name, sizes in _SMALL_PLANS.items()]
+_CASES += [
+    Case(name, in_any_batch, _rounded_in_any_batch, _as_in_triton, **_HOPPER, **_SUMS, **sizes)
+    for name, sizes in _MANY_PLANS.items()
+]
+
+_GATED_CASES = [
+    Case("whole tiles", _as_its_parts, typical=True, gpu_dtypes=BF16, rows=48, n=256, k=512),
+    Case("odd sizes with a bias", _as_its_parts, gpu_dtypes=FP16, rows=37, n=406, k=331, bias=True),
+    Case("another kind", _as_its_parts, gpu_dtypes=BF16, rows=48, n=256, k=512, kind="gelu_tanh"),
+    Case("many rows", *SCHEDULES, small=False, gpu_dtypes=(), rows=600, n=96, k=128),
+    *(Case(name, _as_its_parts, **_HOPPER, **sizes) for name, sizes in _SMALL_PLANS.items()),
+    *(
+        Case(name, _as_its_parts, in_any_batch, small=False, **_HOPPER, **sizes)
+        for name, sizes in _MANY_PLANS.items()
+    ),
+]
+SUITES = [
+    Suite(linear, _make, _CASES, per_row=("x",), plain=_plain),
+    Suite(gated_linear, _make_gated, _GATED_CASES, per_row=("x",)),
+]

@@ -1,6 +1,9 @@
+import math
+
 from torch import Tensor
 from torch.nn import functional
 
+from truewarp.ops.activation.reference import activation
 from truewarp.ops.precision import widen
 
 
@@ -8,3 +11,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, fp32_out: bool) -> Te
     if fp32_out:
         return functional.linear(widen(x), widen(weight), None if bias is None else widen(bias))
     return functional.linear(x, weight, bias)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+    return activation(functional.linear(x, weight, bias), kind, True, math.inf)

@@ -108,6 +108,12 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// After `publish_barriers`, waits until the whole cluster's barriers are ready. It orders nothing else,
+// which spares it a fence on global memory.
+__device__ __forceinline__ void await_cluster_barriers() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // Move registers from one warpgroup to another. Every thread of the warpgroup must make the same call.
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {

@@ -115,10 +115,25 @@ __device__ __forceinline__ void multicast_box(uint32_t target, const CUtensorMap
       : "memory");
 }
 
+__device__ __forceinline__ void multicast_box(uint32_t target, const CUtensorMap& map, int4 at, Barrier& full,
+                                              uint16_t blocks, Reuse reuse = Reuse::kUsual) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(target),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()), "h"(blocks),
+      "l"(static_cast<uint64_t>(reuse))
+      : "memory");
+}
+
 // Brings a box into the L2 cache.
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int2 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(at.x), "r"(at.y)
                : "memory");
+}
+
+// Likewise for a run of whole, aligned vectors.
+__device__ __forceinline__ void prefetch_bytes(const void* start, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
 }
 
 // Starts the store of a box. Its writers must first `publish_shared_memory`, and then synchronise.

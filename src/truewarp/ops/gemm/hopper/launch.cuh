@@ -1,0 +1,86 @@
+// Turns tensors and a plan into a launch.
+#pragma once
+
+#include <optional>
+
+#include "product.cuh"
+#include "truewarp/cuda/reduce.cuh"
+
+namespace truewarp::gemm {
+
+// A tensor whose leading dimensions amount to one, with adjacent columns.
+struct Matrix {
+  Tensor tensor;
+  int64_t rows, columns, stride;
+
+  static std::optional<Matrix> of(Tensor tensor) {
+    Matrix matrix{tensor, 1, tensor.size(-1), 0};
+    for (int dimension = tensor.ndim() - 2; dimension >= 0; --dimension) {
+      if (tensor.size(dimension) == 1) continue;
+      if (matrix.rows == 1) matrix.stride = tensor.stride(dimension);
+      if (tensor.stride(dimension) != matrix.stride * matrix.rows) return std::nullopt;
+      matrix.rows *= tensor.size(dimension);
+    }
+    return tensor.stride(-1) == 1 ? std::optional(matrix) : std::nullopt;
+  }
+
+  std::array<hopper::Extent, 4> in_chunks(uint32_t halves, uint32_t box_rows = 0,
+                                          uint32_t box_chunks = 0) const {
+    return {{{kChunk, 1, kChunk},
+             {rows / halves, stride, box_rows / halves},
+             {halves, rows / halves * stride, halves},
+             {columns / kChunk, kChunk, box_chunks}}};
+  }
+
+  std::array<hopper::Extent, 2> in_slices(uint32_t box_columns = 1) const {
+    return {{{columns, 1, box_columns}, {rows, stride, kWarpRows}}};
+  }
+};
+
+inline Bands bands_of(const Plan& plan) {
+  // 16 of the largest tiles down and 8 across are about one wave, and a square.
+  const int height = std::min(16 / plan.cluster_down, plan.areas_down);
+  return {height, Divisor(height * plan.areas_across), Divisor(height), Divisor(plan.areas_down % height)};
+}
+
+inline Prefetch prefetch_of(const Matrix& x, const Matrix& weight) {
+  // This keeps the memory busy for a short kernel or a launch. More would slow the kernel that still runs,
+  // and with many rows the memory is not the limit.
+  constexpr int64_t kBytes = 4 << 20, kMaxRows = 256;
+  const int64_t chunks = std::min(kBytes / weight.rows / kChunkBytes, weight.columns / kChunk);
+  return {static_cast<const char*>(weight.tensor.data_ptr()), 2 * weight.stride,
+          x.rows <= kMaxRows ? static_cast<int>(chunks * kChunkBytes) : 0};
+}
+
+inline CUtensorMap slices_of(const Matrix& out, const Plan& plan) {
+  if (plan.room_bytes == 0) return {};
+  const int columns = slice_columns(plan.out_width);
+  const auto swizzle = columns == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                       : CU_TENSOR_MAP_SWIZZLE_32B;
+  return hopper::tensor_map(out.tensor, out.in_slices(columns), swizzle);
+}
+
+inline void run(const Plan& plan, const Matrix& x, const Matrix& weight, const MaybeTensor& bias,
+                const Matrix& out) {
+  const StageShape shape = plan.shape;
+  const Product product{
+      plan,
+      bands_of(plan),
+      prefetch_of(x, weight),
+      plan.areas_down == 1 ? hopper::Reuse::kNever : hopper::Reuse::kUsual,
+      bias.has_value() ? bias.value().data_ptr() : nullptr,
+      {out.tensor.data_ptr(), out.stride, static_cast<int>(out.rows), static_cast<int>(out.columns),
+       out.tensor.dtype().bits == 32},
+      hopper::tensor_map(x.tensor, x.in_chunks(1, plan.height, shape.chunks)),
+      hopper::tensor_map(weight.tensor, weight.in_chunks(plan.halves, shape.width, shape.chunks)),
+      slices_of(out, plan),
+  };
+  // Asking for over half keeps two blocks off one multiprocessor while others stand idle.
+  const int shared_bytes = std::max(plan.barriers_offset + kBarrierBytes, kMaxSharedBytes / 2 + 1024);
+  const Kernel kernel = x.tensor.dtype().code == kDLBfloat ? bf16_kernel(shape) : fp16_kernel(shape);
+  launch(kernel, x.tensor, plan.clusters * plan.cluster, (plan.warps + 1) * kWarpSize, product, shared_bytes,
+         plan.cluster);
+}
+
+}  // namespace truewarp::gemm
