@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truewarp.bench.peers.from_flashinfer import flashinfer, workspace
+from truewarp.bench.peers.from_flashinfer import LAYOUT, flashinfer, workspace
 from truewarp.models.decoder import Decoder, Layer
 from truewarp.rollout.pages import pages_for
 
@@ -63,7 +63,7 @@ class FlashInferDecoder:
         self._model, self._length, self._page_size, self._chunk = model, length, page_size, prefill_chunk
         self._sizes = (config.heads, config.kv_heads, config.head_dim, page_size)
         self._page_table = torch.arange(batch * pages_for(length, page_size)).view(batch, -1)
-        shape = (config.layers, 2, self._page_table.numel(), page_size, config.kv_heads, config.head_dim)
+        shape = (config.layers, 2, self._page_table.numel(), config.kv_heads, page_size, config.head_dim)
         self._caches = [(k, v) for k, v in torch.zeros(shape, dtype=model.dtype, device=device)]
         self._seed = torch.zeros(1, dtype=torch.int64, device=device)
         # The latest tokens and their log-probs share a buffer, so that one copy takes both to the host.
@@ -72,10 +72,11 @@ class FlashInferDecoder:
         # A plan leaves from pinned memory, which the next plan may overwrite only once it has gone.
         self._uploaded = torch.cuda.Event()
 
-        self._prefiller = flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace(device))
+        self._prefiller = flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace(device), LAYOUT)
         self._inputs = _Inputs(self._page_table, page_size, 1, device)
         self._decoder = flashinfer().BatchDecodeWithPagedKVCacheWrapper(
             workspace(device),
+            LAYOUT,
             use_cuda_graph=True,
             use_tensor_cores=True,
             paged_kv_indptr_buffer=self._inputs.device["indptr"],
@@ -164,7 +165,7 @@ class FlashInferDecoder:
             kernels.rmsnorm(q, layer.q_norm, eps, out=q)
             kernels.rmsnorm(k, layer.k_norm, eps, out=k)
             kernels.apply_rope_with_cos_sin_cache_inplace(positions, q, k, config.head_dim, cos_sin)
-            kernels.append_paged_kv_cache(k, v, owners, positions, cache, *pages)
+            kernels.append_paged_kv_cache(k, v, owners, positions, cache, *pages, LAYOUT)
             x = functional.linear(attend(q, cache).flatten(1), layer.output)
             kernels.fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
             x = functional.linear(kernels.silu_and_mul(functional.linear(x, layer.gate_up)), layer.down)

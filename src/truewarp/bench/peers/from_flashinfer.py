@@ -17,6 +17,9 @@ from truewarp.bench.peers.from_torch import Peer, Writer, is_ragged
 from truewarp.bench.timing import Run
 from truewarp.ops.verification.suite import Call
 
+# Pages of [heads, tokens, dim], from which it decodes up to 1% faster than from our default.
+LAYOUT = "HND"
+
 _ATTENTION = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32, 128, 128, 0, False, False, False)
 
 # The functions that compile FlashInfer's modules, with their arguments and the rows that they serve.
@@ -158,17 +161,19 @@ def _paged_plan(
     pages = table[torch.arange(table.shape[1], device=device) < counts[:, None]]
     layout = (indptr, pages, (lengths - 1) % page_size + 1, *sizes)
     if decoding:
-        wrapper = flashinfer().BatchDecodeWithPagedKVCacheWrapper(workspace(device), use_tensor_cores=True)
+        wrapper = flashinfer().BatchDecodeWithPagedKVCacheWrapper(
+            workspace(device), LAYOUT, use_tensor_cores=True
+        )
         wrapper.plan(*layout, q_data_type=torch.bfloat16, fixed_split_size=split_keys // page_size or None)
     else:
-        wrapper = flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace(device))
+        wrapper = flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace(device), LAYOUT)
         wrapper.plan(offsets, *layout, causal=True, q_data_type=torch.bfloat16)
     return wrapper
 
 
 def _paged_attention(call: Call, split_keys: int = 0) -> Run:
-    q, caches = call["q"], (call["k_cache"], call["v_cache"])
-    _, page_size, kv_heads, dim = caches[0].shape
+    q, (_, page_size, kv_heads, dim) = call["q"], call["k_cache"].shape
+    caches = tuple(call[name].transpose(1, 2).contiguous() for name in ("k_cache", "v_cache"))
     requests = call["cu_seqlens_q"], call["kv_lengths"], call["page_table"]
     sizes = q.shape[1], kv_heads, dim, page_size
     wrapper = _paged_plan(*requests, sizes, call["max_seqlen_q"] == 1, split_keys)
