@@ -88,6 +88,14 @@ def test_a_row_that_no_peer_confirms_is_an_error(monkeypatch):
         _with_peers(monkeypatch, wrong=_one_element_off)
 
 
+def test_a_peer_that_leaves_the_cache_unwritten_is_caught(monkeypatch):
+    workload = workloads.Workload("write_kv", "tiny", {"rows": 4, "heads": 2, "dim": 8})
+    idle = ("idle", lambda call: lambda: (call["k_cache"], call["v_cache"]))
+    monkeypatch.setattr(operators, "peers_of", lambda _: [idle])
+    with pytest.raises(TruewarpError, match="differs from ours"):
+        operators.measure(workload, _CPU, _CEILINGS)
+
+
 def test_a_sampler_that_ignores_its_filters_is_caught(monkeypatch):
     workload = dataclasses.replace(
         _NORM, operator="sample", parameters={"rows": 4, "vocabulary": 99, "top_k": 5}

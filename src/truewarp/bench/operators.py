@@ -61,7 +61,9 @@ def _contenders(
     """
     first = calls[0]
     agree = functools.partial(_both_drawable, first) if first.suite.name == "sample" else _close
-    found = [("", prepare([functools.partial(first.suite.function, **call.arguments) for call in calls]))]
+    # Peers are checked on the first call, whose caches must not hold our result already.
+    own = [functools.partial(first.suite.function, **call.arguments) for call in (first.fresh(), *calls[1:])]
+    found = [("", prepare(own))]
     for name, peer in peers_of(first):
         try:
             runs = [peer(call) for call in calls]
