@@ -78,6 +78,7 @@ class _Sizes:
     models: dict[str, DecoderConfig]
     rows: tuple[int, ...]
     linear_rows: tuple[int, ...]
+    gated_rows: tuple[int, ...]
     sample_rows: tuple[int, ...]
     # The deviation of the normal logits that are sampled from, by name.
     logit_spreads: dict[str, float]
@@ -93,6 +94,7 @@ _SIZES = {
         models=GPU_MODELS,
         rows=(16, 16384),
         linear_rows=(1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384),
+        gated_rows=(1, 32, 256, 4096),
         sample_rows=(1, 16, 64, 256),
         logit_spreads={"flat": 1.0, "peaked": 8.0},
         logprob_rows=(16, 4096),
@@ -104,6 +106,7 @@ _SIZES = {
         models={"SmolLM2-135M": SMOLLM2_135M},
         rows=(1, 1024),
         linear_rows=(1, 16, 512),
+        gated_rows=(1, 512),
         sample_rows=(1, 16),
         logit_spreads={"": 3.0},
         logprob_rows=(1, 256),
@@ -130,6 +133,9 @@ def _linear(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload
     for part, (n, k) in weights.items():
         for rows in sizes.linear_rows:
             yield Workload("linear", f"{name} {part} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
+    n, k = weights["gate_up"]
+    for rows in sizes.gated_rows:
+        yield Workload("gated_linear", f"{name} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
 
 
 def _row_wise(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload]:
@@ -236,7 +242,7 @@ def bytes_moved(call: Call, outputs: Outputs) -> int:
 
 def matrix_flops(workload: Workload) -> int:
     sizes = workload.parameters
-    if workload.operator == "linear":
+    if workload.operator in ("linear", "gated_linear"):
         return 2 * sizes["rows"] * sizes["n"] * sizes["k"]
     # The causal mask hides a triangle of the scores.
     scores = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in sizes.get("requests", ()))

@@ -26,7 +26,7 @@ _ATTENTION = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32, 128, 
 # A rollout needs them all.
 _MODULES: dict[str, tuple[str, tuple[Any, ...], set[str]]] = {
     "norm": ("norm.get_norm_module", (), {"rms_norm", "add_rms_norm", "rope_write_kv", "host_time"}),
-    "activation": ("activation.get_act_and_mul_module", ("silu",), {"gated_activation"}),
+    "activation": ("activation.get_act_and_mul_module", ("silu",), {"gated_activation", "gated_linear"}),
     "rope": ("rope.get_rope_module", (), {"rope", "rope_write_kv"}),
     "page": ("page.get_page_module", (), {"write_kv", "rope_write_kv"}),
     "sampling": ("sampling.get_sampling_module", (), {"sample"}),
@@ -74,6 +74,11 @@ def _add_rms_norm(call: Call) -> Run:
         return x, residual
 
     return run
+
+
+def _gated_linear(call: Call) -> Run:
+    activate = flashinfer().silu_and_mul
+    return lambda: activate(torch.nn.functional.linear(call["x"], call["weight"]))
 
 
 def _rope(call: Call) -> Run:
@@ -185,6 +190,7 @@ _PEERS: dict[str, Peer] = {
     "add_rms_norm": _add_rms_norm,
     "attention": _attention,
     "gated_activation": lambda call: functools.partial(flashinfer().silu_and_mul, call["x"]),
+    "gated_linear": _gated_linear,
     "paged_attention": _paged_attention,
     "rms_norm": lambda call: functools.partial(flashinfer().rmsnorm, call["x"], call["weight"], call["eps"]),
     "rope": _rope,

@@ -37,6 +37,14 @@ def _gated_activation(call: Call) -> Run:
     return lambda: functional.silu(gate).mul_(up)
 
 
+def _gated_linear(call: Call) -> Run:
+    def run() -> Tensor:
+        gate, up = functional.linear(call["x"], call["weight"]).chunk(2, -1)
+        return functional.silu(gate).mul_(up)
+
+    return run
+
+
 def _linear_in_fp32(call: Call) -> Run:
     """A CPU without bf16 instructions multiplies several times faster in fp32."""
     return functools.partial(functional.linear, call["x"].float(), call["weight"].float())
@@ -138,6 +146,7 @@ _EAGER: dict[str, Peer] = {
     "add_rms_norm": _add_rms_norm,
     "embedding": lambda call: functools.partial(functional.embedding, call["tokens"], call["weight"]),
     "gated_activation": _gated_activation,
+    "gated_linear": _gated_linear,
     "gelu": lambda call: functools.partial(functional.gelu, call["x"]),
     "linear": lambda call: functools.partial(functional.linear, call["x"], call["weight"]),
     "rms_norm": _rms_norm,
