@@ -105,6 +105,16 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
       : "memory");
 }
 
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int4 at, Barrier& full,
+                                         Reuse reuse = Reuse::kUsual) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()),
+      "l"(static_cast<uint64_t>(reuse))
+      : "memory");
+}
+
 // Loads a box once for all the cluster's blocks in the bit mask `blocks`, each of which must expect it.
 __device__ __forceinline__ void multicast_box(uint32_t target, const CUtensorMap& map, int2 at, Barrier& full,
                                               uint16_t blocks, Reuse reuse = Reuse::kUsual) {
