@@ -1,6 +1,6 @@
 """Exact softmax attention with grouped heads, over packed or paged keys.
 
-A request's keys are cut into segments at fixed positions: 0, 256, 512, 1024 and then every 1024. Each
+A request's keys are cut into segments at fixed positions, a few short ones and then one every 1024. Each
 segment runs a fresh online softmax, and the segments are folded from left to right by one formula.
 Whether one worker takes all the segments, as in prefill, or each has its own, as in decode, is then
 only a matter of scheduling.

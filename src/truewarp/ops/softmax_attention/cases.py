@@ -16,11 +16,7 @@ from truewarp.ops.verification.invariance import in_any_layout, on_any_threads, 
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
 
 # Keys on both sides of the first key tiles' ends, and of every segment's.
-_EDGES = [
-    end + step
-    for end in (1, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
-    for step in (-1, 0, 1)
-]
+_EDGES = [end + step for end in (1, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096) for step in (-1, 0, 1)]
 
 
 def _indices(draw: Draw, values: Sequence[int]) -> Tensor:
@@ -167,6 +163,8 @@ _PROMPTS = [(1, 1), (70, 70), (0, 0), (33, 33), (131, 131)]
 _MIXED = [(1, 300), (37, 37), (0, 20), (1, 257), (45, 530), (1, 1), (5, 256)]
 _DECODES = [(1, keys) for keys in (1, 17, 255, 256, 257, 513, 1100)]
 _KEYLESS = [(3, 0), (40, 9), (70, 70), (1, 0)]
+# Enough for a GPU's blocks to take several items each.
+_SHORT_CROWD = [(1, 1 + index * 53 % 200) for index in range(70)] + [(0, 0), (2, 1300)]
 _CROWD = [(1 if index % 9 else 23, 23 + index * 61 % 1300) for index in range(140)]
 
 
@@ -201,6 +199,7 @@ _PAGED_CASES = [
     Case("ungrouped", requests=_DECODES, **_UNGROUPED),
     Case("non-causal", _with_any_hints, requests=[(3, 600), (1, 0), (2, 1)], causal=False, **_THREES),
     Case("queries that see no key", requests=[(3, 0), (4, 2), (1, 0), (1, 300)], **_USUAL),
+    Case("many short requests", _with_any_hints, requests=_SHORT_CROWD, dtypes=(), **_USUAL),
     Case("many requests", _among_any_requests, on_any_threads, small=False, requests=_CROWD, **_THREES),
 ]
 _PAGED = Suite(paged_attention, _make_paged, _PAGED_CASES, empty={"requests": []}, plain=_plain)

@@ -1,4 +1,4 @@
-"""Attention on the GPU: one kernel for prefill and decode, packed and paged, and one that joins splits.
+"""Attention on any GPU: one kernel for prefill and decode, packed and paged, and one that joins splits.
 
 A program takes one KV head and a tile of one request's query rows. The rows are the (token, head) pairs
 that read that KV head, so even a single decoded token shares each key among its whole group:

@@ -28,7 +28,7 @@ def _workspace(q: Tensor, shape: tuple[int, ...], parts: int) -> tuple[Tensor | 
     """Return room for the parts' states, and for the number of parts that each token has."""
     if parts == 1:
         return None, None
-    return q.new_empty(shape, dtype=torch.float32), q.new_empty(len(q), dtype=torch.int32)
+    return q.new_empty(shape, dtype=torch.float32), q.new_empty(q.shape[0], dtype=torch.int32)
 
 
 def attention(
@@ -49,20 +49,21 @@ def attention(
     if not tokens:
         return
     requests, kv_heads = cu_seqlens_q.shape[0] - 1, k.shape[-2]
-    group = heads // kv_heads
+    group, padded_dim = heads // kv_heads, max(16, 1 << (dim - 1).bit_length())
     key_capacity = k.shape[0] if page_table is None else k.shape[1] * page_table.shape[1]
     if max(tokens * group, key_capacity) > _MAX_POSITIONS:
         raise ValueError(f"attention takes at most {_MAX_POSITIONS} keys, and as many queries per KV head")
     device, scale = gpu.describe(q.device), scale / math.log(2)
-    queries = max_seqlen_q or tokens // max(requests, 1)
-    keys = min(max_seqlen_k or key_capacity, key_capacity)
+    queries, keys = (
+        max_seqlen_q or tokens // max(requests, 1),
+        min(max_seqlen_k or key_capacity, key_capacity),
+    )
+    record = max(padded_dim, 64) + 4
+    sizes = schedule.Sizes(tokens, requests, kv_heads, group, queries, keys, record)
 
     hopper_kernel = _hopper_kernel(q.device)
     if hopper_kernel and q.dtype != torch.float32 and dim <= _MAX_HOPPER_HEAD_SIZE:
-        record = (64 if dim <= 64 else 128) + 4
-        spread = schedule.spread_on_hopper(
-            tokens, min(requests, tokens), queries, keys, group, kv_heads, tokens * heads * record * 4, device
-        )
+        spread = schedule.spread_on_hopper(sizes, device)
         partials, parts_used = _workspace(q, (spread.parts, tokens, heads, record), spread.parts)
         ticket = q.new_empty(1, dtype=torch.int32) if spread.ticketed else None
         hopper_kernel(
@@ -71,23 +72,15 @@ def attention(
         )  # fmt: skip
         return
 
-    padded_dim = max(16, 1 << (dim - 1).bit_length())
     cu_seqlens_q, key_extents = cu_seqlens_q.contiguous(), key_extents.contiguous()
     if page_table is None:
         page_size, k_strides, v_strides = 0, (0, *k.stride()), (0, *v.stride())
     else:
         page_size, k_strides, v_strides = k.shape[1], k.stride(), v.stride()
         page_table = page_table if page_table.stride(1) == 1 else page_table.contiguous()
-    tile = schedule.choose_tile(padded_dim, q.dtype, queries, group, device)
-    record = padded_dim + 4
-    parts, workers = schedule.choose_split(
-        full_tiles=tokens * group // tile.rows * kv_heads,
-        ragged_tiles=min(requests, tokens) * kv_heads,
-        keys=keys,
-        bytes_per_part=tokens * heads * record * 4,
-        gpu=device,
-    )
-    partials, parts_used = _workspace(q, (tokens, heads, parts, record), parts)
+    tile = schedule.choose_tile(padded_dim, q.dtype, device)
+    parts, workers = schedule.choose_split(sizes, tile, device)
+    partials, parts_used = _workspace(q, (tokens, heads, parts, padded_dim + 4), parts)
 
     tiles = tokens * group // tile.rows + requests + 2
     attention_kernel[(tiles * kv_heads, workers)](

@@ -9,34 +9,28 @@ from truewarp.ops.gpu import Gpu, ceil_div
 WORKSPACE_LIMIT = 256 << 20
 
 
-class Tile(NamedTuple):
-    rows: int
+class Sizes(NamedTuple):
+    tokens: int
+    requests: int
+    kv_heads: int
+    group: int
+    # Guesses at the longest request's.
+    queries: int
     keys: int
-    warps: int
-    stages: int
+    # The floats that a part stores for one head: padded values, the top, the mass, and two more to align.
+    record: int
 
+    def full_tiles(self, rows: int) -> int:
+        return self.tokens * self.group // rows * self.kv_heads
 
-def choose_tile(padded_dim: int, dtype: torch.dtype, queries: int, group: int, gpu: Gpu) -> Tile:
-    """Every tile of one head size and dtype gives each warp 16 whole rows, and so one order of summation."""
-    if dtype == torch.float32:
-        return Tile(16, 16, warps=4, stages=1)
-    if not gpu.is_hopper:
-        return Tile(64, 64 if padded_dim <= 64 else 32, warps=4, stages=2 if padded_dim <= 128 else 1)
-    if padded_dim > 128:
-        return Tile(64, 32, warps=4, stages=3)
-    return Tile(128, 64, warps=8, stages=3) if queries * group >= 512 else Tile(64, 64, warps=4, stages=2)
+    def ragged_tiles(self) -> int:
+        return min(self.requests, self.tokens) * self.kv_heads
 
-
-def choose_split(
-    *, full_tiles: int, ragged_tiles: int, keys: int, bytes_per_part: int, gpu: Gpu
-) -> tuple[int, int]:
-    """Return how many parts a request's segments may be stored in, and how many programs share them."""
-    segments = ceil_div(keys, 256) if keys <= 512 else ceil_div(keys, 1024) + 2
-    parts = min(segments, WORKSPACE_LIMIT // bytes_per_part)
-    # Decode waits on memory and gains from a surplus of programs. Prefill pays for each part that it stores.
-    wanted = gpu.multiprocessors * (8 if full_tiles <= ragged_tiles else 1)
-    workers = min(parts, wanted // max(full_tiles, ragged_tiles, 1))
-    return (parts, workers) if workers > 1 else (1, 1)
+    def most_parts(self) -> int:
+        """As many as a request can have segments, if the workspace holds them. Any number is right."""
+        part_bytes = self.tokens * self.kv_heads * self.group * self.record * 4
+        segments = min(ceil_div(self.keys, 256), ceil_div(self.keys, 1024) + 2)
+        return max(min(segments, WORKSPACE_LIMIT // part_bytes), 1)
 
 
 class Spread(NamedTuple):
@@ -51,17 +45,39 @@ class Spread(NamedTuple):
     ticketed: bool
 
 
-def spread_on_hopper(
-    tokens: int, requests: int, queries: int, keys: int, group: int, kv_heads: int, part_bytes: int, gpu: Gpu
-) -> Spread:
-    """`queries` and `keys` are guesses at the longest request's. `part_bytes` is one part's workspace."""
-    wide = queries * group > 32
-    waves = max(tokens * group // 128, requests) * kv_heads / gpu.multiprocessors
+def spread_on_hopper(sizes: Sizes, gpu: Gpu) -> Spread:
+    wide, full_tiles = sizes.queries * sizes.group > 32, sizes.full_tiles(128)
+    waves = max(full_tiles, sizes.ragged_tiles()) / gpu.multiprocessors
     # Splitting evens out ragged lengths, and costs a store and a load of each part. The more items there
     # are already, the longer each may be.
     lead_keys = 1024 if wide else 512 << min(int(waves).bit_length(), 3)
-    parts = 1
-    if keys > lead_keys and not (wide and tokens * group // 128 * kv_heads >= gpu.multiprocessors / 2):
-        segments = min(ceil_div(keys, 512), ceil_div(keys, 1024) + 2)
-        parts = max(min(segments, WORKSPACE_LIMIT // part_bytes), 1)
+    busy_unsplit = wide and 2 * full_tiles >= gpu.multiprocessors
+    parts = 1 if busy_unsplit or sizes.keys <= lead_keys else sizes.most_parts()
     return Spread(wide, parts, lead_keys, ticketed=waves * parts > 1)
+
+
+class Tile(NamedTuple):
+    """The Triton kernel's."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tile(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> Tile:
+    """Every tile of one head size and dtype gives each warp 16 whole rows, and so one order of summation."""
+    if dtype == torch.float32:
+        return Tile(16, 16, warps=4, stages=1)
+    if not gpu.is_hopper:
+        return Tile(64, 64 if padded_dim <= 64 else 32, warps=4, stages=2 if padded_dim <= 128 else 1)
+    return Tile(64, 32, warps=4, stages=3) if padded_dim > 128 else Tile(64, 64, warps=4, stages=2)
+
+
+def choose_split(sizes: Sizes, tile: Tile, gpu: Gpu) -> tuple[int, int]:
+    """Return how many parts a request's segments may be stored in, and how many programs share them."""
+    full_tiles, ragged_tiles, parts = sizes.full_tiles(tile.rows), sizes.ragged_tiles(), sizes.most_parts()
+    # Decode waits on memory and gains from a surplus of programs. Prefill pays for each part that it stores.
+    wanted = gpu.multiprocessors * (8 if full_tiles <= ragged_tiles else 1)
+    workers = min(parts, wanted // max(full_tiles, ragged_tiles, 1))
+    return (parts, workers) if workers > 1 else (1, 1)

@@ -1,4 +1,4 @@
-"""The arithmetic of attention on the GPU, which every schedule shares.
+"""The arithmetic of attention in Triton, which every schedule shares.
 
 A state is (top, mass, values) for each query row: the largest scaled score so far, in bits; the sum of
 2^(score - top); and the values weighted likewise. Kernels that use these functions are compiled without

@@ -83,12 +83,14 @@ class Consumer {
 
     if (tile < end) {
       await_buffer(kKeys, tile >= first_gathered);
+      take_turn();
       start_scores();
+      pass_turn();
       await_products<0>();
-      release(kKeys);
-      weigh(work, tile, tile >= first_masked);
+      take_scores(work, tile, tile >= first_masked);
+      start_weights();
+      finish_weights();
       if (++tile < end) await_buffer(kKeys, tile >= first_gathered);
-      round_weights();
 
 #pragma unroll 1
       while (tile < end) {
@@ -97,7 +99,6 @@ class Consumer {
         shrink_values();
         await_buffer(kValues, tile > first_gathered);
         start_values(is_fresh);
-        pass_turn();
 
         is_fresh = starts_segment(tile);
         Summary ended[kLaneRows];
@@ -107,14 +108,13 @@ class Consumer {
           if (is_fresh) segment_[row] = {};
         }
         await_products<1>();
-        release(kKeys);
-        weigh(work, tile, tile >= first_masked);
+        take_scores(work, tile, tile >= first_masked);
+        pass_turn();
+        start_weights();
         // Without a branch here, the assembler moves the wait for the values ahead of the softmax.
         if (++tile < end) await_buffer(kKeys, tile >= first_gathered);
-        await_products<0>();
-        pin(values_);
-        release(kValues);
-        round_weights();
+        await_values();
+        finish_weights();
         if (is_fresh) {
           fold(ended, has_folded);
           park_values();
@@ -124,10 +124,10 @@ class Consumer {
 
       shrink_values();
       await_buffer(kValues, end > first_gathered);
+      take_turn();
       start_values(is_fresh);
-      await_products<0>();
-      pin(values_);
-      release(kValues);
+      pass_turn();
+      await_values();
     } else {
 #pragma unroll
       for (float& value : values_) value = 0.0f;
@@ -173,31 +173,43 @@ class Consumer {
     commit_products();
   }
 
-  __device__ void weigh(const Work& work, int tile, bool is_masked) {
+  __device__ void await_values() {
+    await_products<0>();
+    pin(values_);
+    release(kValues);
+  }
+
+  __device__ void take_scores(const Work& work, int tile, bool is_masked) {
+    release(kKeys);
     pin(scores_);
-    if (is_masked) {
+    if (!is_masked) return;
 #pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        const int seen = keys_seen(problem_, work, request_row(work, 8 * row + lane_ / 4));
-        const int limit = seen - tile * kTileKeys - lane_ % 4 * 2;
+    for (int row = 0; row < kLaneRows; ++row) {
+      const int seen = keys_seen(problem_, work, request_row(work, 8 * row + lane_ / 4));
+      // A lane has two of every 8 columns. As bits, seven of their predicates cost one instruction.
+      const int ahead = max(seen - tile * kTileKeys - lane_ % 4 * 2, 0);
+      const uint32_t hidden = __funnelshift_lc(0, ~0u, ahead / 8 * 2 + min(ahead % 8, 2));
 #pragma unroll
-        for (int i = 0; i < kTileKeys / 4; ++i) {
-          if (i / 2 * 8 + i % 2 >= limit) scores_[accumulator(row, i)] = -INFINITY;
-        }
+      for (int i = 0; i < kLaneKeys; ++i) {
+        if (hidden & 1u << i) scores_[accumulator(row, i)] = -INFINITY;
       }
     }
+  }
+
+  // The weights' registers are in use until the previous tile's values are added. That takes about as long
+  // as the first row does here, and the rounding then hides behind the second row's exponentials.
+  __device__ void start_weights() {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row)
-      shrink_[row] = exponentiate(segment_[row], scores_, row, problem_.scale);
+      shrink_[row] = raise_top(segment_[row], scores_, row, problem_.scale);
+    weigh(segment_[0], scores_, 0, problem_.scale, shrink_[0]);
     pin(scores_);
   }
 
-  // Summed right after their exponentials, the weights would make each of those wait for the one before.
-  __device__ void round_weights() {
+  __device__ void finish_weights() {
+    if constexpr (kLaneRows > 1) weigh(segment_[1], scores_, 1, problem_.scale, shrink_[1]);
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) add_mass(segment_[row], scores_, row, shrink_[row]);
-#pragma unroll
-    for (int i = 0; i < kTileKeys / 4; ++i)
+    for (int i = 0; i < kLaneKeys; ++i)
       weights_[i / 4][i % 4] = round_pair<T>(scores_[2 * i], scores_[2 * i + 1]);
   }
 
@@ -266,11 +278,16 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const Finish finish(folded_[row]);
-      uint32_t* words = reinterpret_cast<uint32_t*>(staged + (8 * row + lane_ / 4) * kRowVectors) + lane_ % 4;
 #pragma unroll
-      for (int i = 0; i < kOwnChannels; i += 2) {
-        words[2 * i] = round_pair<T>(finish.output(values_[accumulator(row, i)]),
-                                     finish.output(values_[accumulator(row, i + 1)]));
+      for (int first = 0; first < kVectors; first += 4) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = values_ + accumulator(row, 2 * (first + i));
+          words[i] = round_pair<T>(finish.output(pair[0]), finish.output(pair[1]));
+        }
+        store_matrices(shared_address(staged + (8 * row + lane_ % 8) * kRowVectors + first + lane_ / 8),
+                       words);
       }
       if (!problem_.lse || lane_ % 4 != 0) continue;
       if (const Query to = destination(work, 8 * row + lane_ / 4); to.exists)

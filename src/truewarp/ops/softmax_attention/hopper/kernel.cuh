@@ -8,14 +8,13 @@ namespace truewarp::hopper {
 
 // A short decode is mostly a chain of dependent loads. This shortens the first two.
 __device__ __forceinline__ void prefetch_indices(const Problem& problem) {
-  const auto prefetch = [](const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
   if (problem.requests == 0) return;
   const uint32_t request = blockIdx.x % problem.requests;
   const uint32_t column = (blockIdx.x / problem.requests * kWarpSize + threadIdx.x) * 8;
-  prefetch(problem.query_offsets.address(request));
-  prefetch(problem.key_extents.address(request));
+  prefetch_sector(problem.query_offsets.address(request));
+  prefetch_sector(problem.key_extents.address(request));
   if (problem.page_size && int64_t{column} * problem.page_size < problem.key_capacity)
-    prefetch(problem.page_table.address(request, column));
+    prefetch_sector(problem.page_table.address(request, column));
 }
 
 template <typename T, typename S>
@@ -34,7 +33,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
     }
     shared.work_found.initialize(1);
     shared.work_wanted.initialize(2);
-    shared.queries_full.initialize(1);
+    shared.queries_full.initialize(kQueryWarps);
     shared.queries_empty.initialize(S::kConsumerWarps);
     publish_barriers();
   }
@@ -44,8 +43,11 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
   if (uniform(threadIdx.x / kWarpgroupSize) == 0) {
     if (S::kWide) shrink_registers<40>();
     const int warp = uniform(threadIdx.x / kWarpSize);
-    if (warp < 2) TileLoader<S>(problem, shared, static_cast<Operand>(warp)).run();
-    if (warp == 2) find_work(problem, shared);
+    if (warp < kQueryWarps) {
+      bring_queries(problem, shared, warp);
+    } else {
+      TileLoader<S>(problem, shared, static_cast<Operand>(warp - kQueryWarps)).run();
+    }
   } else {
     if (S::kWide) grow_registers<232>();
     Consumer<T, S>(problem, shared).run();

@@ -1,9 +1,11 @@
-// The warps that feed a block: one finds work and brings its queries, one brings keys, and one values.
+// The warps that feed a block: one brings keys, one values, and two find work and bring its queries.
 #pragma once
 
 #include "work_list.cuh"
 
 namespace truewarp::hopper {
+
+constexpr int kQueryWarps = 2;
 
 // Fills 32 rows of a tile from rows of any layout, or with zeros. Each lane gives one row's offset.
 template <int kDim>
@@ -27,19 +29,23 @@ __device__ __forceinline__ void end_gather(Barrier& full) {
   if (elected()) full.arrive();
 }
 
+// Both of the query warps run this, and the first also finds the work.
 template <typename S>
-__device__ __forceinline__ void find_work(const Problem& problem, Shared<S>& shared) {
+__device__ __forceinline__ void bring_queries(const Problem& problem, Shared<S>& shared, int warp) {
   WorkList<S> list;
   for (uint32_t count = 0;; ++count) {
     Work& work = shared.work[count % 2];
-    shared.work_wanted.wait(count % 2 ^ 1);
-    shared.queries_empty.wait(count % 2 ^ 1);
-    list.next(problem, count == 0, work);
-    __syncwarp();
-    if (elected()) shared.work_found.arrive();
+    if (warp == 0) {
+      shared.work_wanted.wait(count % 2 ^ 1);
+      shared.queries_empty.wait(count % 2 ^ 1);
+      list.next(problem, count == 0, work);
+      __syncwarp();
+      if (elected()) shared.work_found.arrive();
+    }
+    shared.work_found.wait(count % 2);
     const bool is_over = uniform(work.rows) == 0;
 #pragma unroll 1
-    for (int first = 0; first < S::kRows && !is_over; first += kWarpSize) {
+    for (int first = warp * kWarpSize; first < S::kRows && !is_over; first += kQueryWarps * kWarpSize) {
       const Query query = query_at(problem, work, work.first_row + first + lane());
       const int64_t offset = query.exists ? problem.q.offset(0, query.token, query.head) : kAbsent;
       gather<S::kDim>(shared.queries + first * S::kDim, problem.q, problem.dim, offset);

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "truewarp/cuda/approximate.cuh"
 #include "truewarp/cuda/reduce.cuh"
 
 namespace truewarp::hopper {
@@ -32,12 +33,6 @@ struct alignas(8) Summary {
   float top = -INFINITY, mass = 0.0f;
 };
 
-__device__ __forceinline__ float power_of_two(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
-
 // What exponents are taken against: a row that has seen no key would otherwise compute -inf - -inf.
 __device__ __forceinline__ float base_of(float top) { return top == -INFINITY ? 0.0f : top; }
 
@@ -45,31 +40,31 @@ __device__ __forceinline__ float base_of(float top) { return top == -INFINITY ? 
 // or second row.
 __device__ __forceinline__ constexpr int accumulator(int row, int i) { return i / 2 * 4 + row * 2 + i % 2; }
 
-// Turns a row's scores for one tile into weights, and returns the factor by which its values so far shrink.
-// If all the scores are -inf, nothing changes.
-__device__ __forceinline__ float exponentiate(Summary& summary, float (&scores)[kTileKeys / 2], int row,
-                                              float scale) {
+// Takes in the largest of a row's scores for one tile, and returns the factor by which its mass and values
+// so far must shrink. If all the scores are -inf, neither this nor `weigh` changes anything.
+__device__ __forceinline__ float raise_top(Summary& summary, const float (&scores)[kTileKeys / 2], int row,
+                                           float scale) {
   // Two chains, because one would wait on its own latency.
   float largest[2] = {scores[accumulator(row, 0)], scores[accumulator(row, 1)]};
 #pragma unroll
   for (int i = 2; i < kLaneKeys; ++i) largest[i % 2] = fmaxf(largest[i % 2], scores[accumulator(row, i)]);
   const float old_top = summary.top;
   summary.top = fmaxf(old_top, warp_reduce(fmaxf(largest[0], largest[1]), Max{}, 4) * scale);
+  return fast_exp2(old_top - base_of(summary.top));
+}
+
+// Then turns the scores into weights, and adds them to the mass. That is this lane's share, until
+// `whole_row`.
+__device__ __forceinline__ void weigh(Summary& summary, float (&scores)[kTileKeys / 2], int row, float scale,
+                                      float shrink) {
   const float base = base_of(summary.top);
+  float sums[2];
 #pragma unroll
   for (int i = 0; i < kLaneKeys; ++i) {
     float& score = scores[accumulator(row, i)];
-    score = power_of_two(fmaf(score, scale, -base));
+    score = fast_exp2(fmaf(score, scale, -base));
+    sums[i % 2] = i < 2 ? score : sums[i % 2] + score;
   }
-  return power_of_two(old_top - base);
-}
-
-// Follows `exponentiate`. The mass is this lane's share, until `whole_row`.
-__device__ __forceinline__ void add_mass(Summary& summary, const float (&weights)[kTileKeys / 2], int row,
-                                         float shrink) {
-  float sums[2] = {weights[accumulator(row, 0)], weights[accumulator(row, 1)]};
-#pragma unroll
-  for (int i = 2; i < kLaneKeys; ++i) sums[i % 2] += weights[accumulator(row, i)];
   summary.mass = fmaf(summary.mass, shrink, sums[0] + sums[1]);
 }
 
@@ -83,8 +78,8 @@ class Fold {
   // Makes `left` the summary of both.
   __device__ void join(Summary& left, Summary right) {
     const float top = fmaxf(left.top, right.top);
-    left_share_ = power_of_two(left.top - base_of(top));
-    right_share_ = power_of_two(right.top - base_of(top));
+    left_share_ = fast_exp2(left.top - base_of(top));
+    right_share_ = fast_exp2(right.top - base_of(top));
     left = {top, (*this)(left.mass, right.mass)};
   }
 
@@ -100,9 +95,9 @@ class Fold {
 class Finish {
  public:
   __device__ explicit Finish(Summary summary)
-      : top_(summary.top), mass_(summary.mass == 0.0f ? 1.0f : summary.mass) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse_) : "f"(mass_));
-  }
+      : top_(summary.top),
+        mass_(summary.mass == 0.0f ? 1.0f : summary.mass),
+        inverse_(fast_reciprocal(mass_)) {}
 
   // Adding zero drops the sign of a zero, which masked keys could otherwise decide.
   __device__ float output(float value) const { return fmaf(value, inverse_, 0.0f); }

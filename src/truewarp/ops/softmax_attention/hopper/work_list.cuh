@@ -86,31 +86,30 @@ template <typename S>
 class WorkList {
  public:
   __device__ void next(const Problem& problem, bool is_first, Work& work) {
-    const int lane = threadIdx.x % kWarpSize;
     if (is_first) {
       item_ = blockIdx.x;
     } else {
-      if (problem.ticket && lane == 0) item_ = atomicAdd(problem.ticket, 1);
+      if (problem.ticket && lane() == 0) item_ = atomicAdd(problem.ticket, 1);
       item_ = uniform(item_) + gridDim.x;
     }
     for (; first_request_ <= problem.requests; first_request_ += kWarpSize) {
-      const Request<S> request(problem, first_request_ + lane);
+      const Request<S> request(problem, first_request_ + lane());
       const uint32_t items = request.items(problem);
       uint32_t end = items;
 #pragma unroll
       for (int distance = 1; distance < kWarpSize; distance *= 2) {
         const uint32_t earlier = __shfl_up_sync(kWholeWarp, end, distance);
-        if (lane >= distance) end += earlier;
+        if (lane() >= distance) end += earlier;
       }
       // Wild offsets may make these sums wrap, but whatever passes this test is still a real item.
       const uint32_t own = item_ - (first_item_ + end - items);
       if (const uint32_t owners = __ballot_sync(kWholeWarp, own < items)) {
-        if (lane == __ffs(owners) - 1) request.describe(problem, own, work);
+        if (lane() == __ffs(owners) - 1) request.describe(problem, own, work);
         return;
       }
       first_item_ += __shfl_sync(kWholeWarp, end, kWarpSize - 1);
     }
-    if (lane == 0) work.rows = 0;
+    if (lane() == 0) work.rows = 0;
   }
 
  private:
