@@ -42,6 +42,8 @@ _CASES = [
     Case("tiny vocabulary", rows=301, vocabulary=3, **_ALL),
     Case("large logits", rows=67, vocabulary=1001, shift=200.0, return_entropy=True),
     Case("masked segments", in_any_layout, rows=67, vocabulary=20_011, masked=17_000, **_ALL),
+    Case("few rows in one block each", rows=61, vocabulary=8192, **_ALL),
+    Case("few rows in a cluster each", in_any_layout, rows=61, vocabulary=8193, stray=900, **_ALL),
     Case("tokens outside the vocabulary", rows=131, vocabulary=301, stray=60),
     Case("many rows", *SCHEDULES, rows=4099, vocabulary=503, **_LARGE),
     Case("large vocabulary", *SCHEDULES, _with_or_without_entropy, rows=33, vocabulary=151_936, **_LARGE),

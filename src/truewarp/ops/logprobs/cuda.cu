@@ -1,9 +1,9 @@
 // A cluster of blocks takes a row. Each segment of the vocabulary is summed by one warp against its own
-// maximum, and the first warp then joins the segments in double. How many warps share the work changes no
-// sum.
+// maximum, and the first warp then joins the segments in double. No sum depends on how many warps there are.
 #include "truewarp/cuda/approximate.cuh"
 #include "truewarp/cuda/cluster.cuh"
 #include "truewarp/cuda/reduce.cuh"
+#include "truewarp/cuda/shares.cuh"
 
 namespace truewarp {
 namespace {
@@ -29,12 +29,7 @@ struct Arguments {
 };
 
 template <bool kEntropy, typename T>
-__device__ __forceinline__ Segment sum_segment(const Row<T>& logits, int64_t start, float bits_per_logit) {
-  Pack<T> packs[kLanePacks];
-#pragma unroll
-  for (int p = 0; p < kLanePacks; ++p) {
-    packs[p] = load(logits, start + (p * kWarpSize + threadIdx.x % kWarpSize) * kPackSize, -INFINITY);
-  }
+__device__ __forceinline__ Segment sum_segment(const Pack<T> (&packs)[kLanePacks], float bits_per_logit) {
   Floats values[kLanePacks];
   float max = -INFINITY;
 #pragma unroll
@@ -90,14 +85,24 @@ __global__ void __launch_bounds__(kMaxThreads) row_logprob(const __grid_constant
   const int warp = Cluster::rank() * warps + threadIdx.x / kWarpSize;
   Cluster::sync();  // The first block has now started, so its shared memory can be written.
   Segment* const gathered = Cluster::in_block(0, segments);
-  await_inputs();
-  const int64_t token = arguments.tokens[row];
-  const float given = arguments.temperature[row], temperature = given > 0 ? given : 1.0f;
-  const float bits_per_logit = static_cast<float>(kLog2E) / temperature;
+  const auto* const stored_temperature = static_cast<const float*>(arguments.temperature.any_address(row));
+  const StoredIndex stored_token(arguments.tokens, row);
+  Pack<T> packs[kLanePacks];
+  const auto load_segment = [&](int index) {
+    const int first = index * kSegmentSize + threadIdx.x % kWarpSize * kPackSize;
+    load_packs(packs, logits, first, kWarpSize * kPackSize, -INFINITY);
+  };
 
-  for (int index = warp; index < count; index += Cluster::size() * warps) {
-    const Segment segment = sum_segment<kEntropy>(logits, index * kSegmentSize, bits_per_logit);
+  await_inputs();
+  load_segment(warp);
+  const int64_t token = stored_token.load().value();
+  const float given = *stored_temperature, temperature = given > 0 ? given : 1.0f;
+  const float bits_per_logit = static_cast<float>(kLog2E) / temperature;
+  for (int index = warp; index < count;) {
+    const Segment segment = sum_segment<kEntropy>(packs, bits_per_logit);
     if (threadIdx.x % kWarpSize == 0) gathered[index] = segment;
+    index += Cluster::size() * warps;
+    if (index < count) load_segment(index);
   }
   const bool fetches = warp == 0 && token >= 0 && token < logits.width;
   const T logit = fetches ? logits[token] : static_cast<T>(NAN);

@@ -5,9 +5,9 @@
 //     63        53 52                        0
 //     [ closeness ][ the rank of its logit   ]
 //
-// Closeness counts 32nds of a bit up to the best token. It repeats what the logit says, but spreads the
-// tokens evenly over a first histogram, which a float's exponent would not. Top-k and top-p then come down
-// to one key, the cut, at or above which tokens stay.
+// Closeness falls by 32 for each halving of mass from the best token's. It repeats what the logit says, but
+// spreads the tokens evenly over a first histogram, which a float's exponent would not. Top-k and top-p then
+// come down to one key, the cut, at or above which tokens stay.
 //
 // All threads of the block call the methods that loop or reduce together.
 #pragma once
@@ -57,8 +57,9 @@ class Candidates {
       : request_(request), groups_(groups), group_count_(group_count) {
     uint64_t best = 0;
 #pragma unroll 4
-    for (int index = threadIdx.x; index < group_count; index += kSamplerThreads)
+    for (int index = threadIdx.x; index < group_count; index += kSamplerThreads) {
       best = Max{}(best, groups[index].best);
+    }
     best_ = block_reduce(best, Max{});
     estimator_ = {value_of(best_), temperature()};
   }
@@ -70,11 +71,10 @@ class Candidates {
   __device__ const Estimator& estimator() const { return estimator_; }
   __device__ float score(float logit) const { return relative_score(logit, value_of(best_), temperature()); }
 
+  // 0 for a score that is NaN.
   __device__ uint64_t mass(float logit) const { return fmaxf(expf(score(logit)), 0.0f) * kUnitMass; }
 
-  __device__ uint64_t rank(int id) const {
-    return rank_of(request_.logits.typed([&](auto row) { return static_cast<float>(row[id]); }), id);
-  }
+  __device__ uint64_t rank(int id) const { return rank_of(request_.logits[id], id); }
 
   // 0 for NaN and -inf.
   __device__ uint64_t key(float logit, int id) const {
@@ -105,22 +105,18 @@ class Candidates {
   __device__ __forceinline__ void for_each_pack(GroupRange range, Wanted wanted, Visit visit) const {
     constexpr int kWarps = kSamplerThreads / kWarpSize;
     const int count = list_groups(range, wanted), own = threadIdx.x % kWarpSize * kPackSize;
+    const AnyRow logits = request_.logits;
     for (int next = threadIdx.x / kWarpSize; next < count; next += kBatch * kWarps) {
       const auto first = [&](int b) { return list()[next + b * kWarps] * kGroupSize + own; };
       const auto exists = [&](int b) { return next + b * kWarps < count; };
-      Floats logits[kBatch];
-      request_.logits.typed([&](auto row) {
-        decltype(load(row, 0)) packs[kBatch] = {};
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b) {
-          if (exists(b)) packs[b] = load(row, first(b), -INFINITY);
-        }
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b) logits[b] = widen(packs[b]);
-      });
+      AnyRow::Bytes bytes[kBatch] = {};
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        if (exists(b)) visit(first(b), logits[b]);
+        if (exists(b)) bytes[b] = logits.fetch(first(b));
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (exists(b)) visit(first(b), logits.unpack(bytes[b], first(b)));
       }
     }
     __syncthreads();  // The next call overwrites the list.
@@ -144,17 +140,20 @@ class Candidates {
   // Calls `visit(key)` for the tokens whose keys lie from `low`, which is at least 1, to `high`.
   template <typename Visit>
   __device__ __forceinline__ void for_each_key(uint64_t low, uint64_t high, Visit visit) const {
-    // No comparison with NaN holds, so then all tokens pass.
-    const int closeness = low >> (64 - kDigitBits);
-    const float too_far = closeness > 0 ? kDigits - closeness : NAN;
+    // A token passes unless a comparison holds, and none with NaN does.
+    const int lowest = low >> (64 - kDigitBits), highest = high >> (64 - kDigitBits);
+    const float too_far = lowest > 0 ? kDigits - lowest : NAN, too_near = kDigits - 1 - highest;
     const auto reaches_low = [&](const Group& group) { return key(group.best) >= low; };
-    const auto close_enough = [&](int, const Floats& logits) {
+    const auto near_range = [&](int, const Floats& logits) {
       uint32_t passed = 0;
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) passed |= !(distance(logits[i]) >= too_far) << i;
+      for (int i = 0; i < kPackSize; ++i) {
+        const float away = distance(logits[i]);
+        passed |= !(away >= too_far || away < too_near) << i;
+      }
       return passed;
     };
-    for_each_token<4>(reaches_low, close_enough, [&](int id, float logit) {
+    for_each_token<4>(reaches_low, near_range, [&](int id, float logit) {
       const uint64_t found = key(logit, id);
       if (found >= low && found <= high) visit(found);
     });

@@ -8,6 +8,7 @@ namespace truewarp {
 namespace {
 
 constexpr int kSurveyThreads = 128;
+constexpr int kSurveyResidents = 4;  // Blocks on a multiprocessor at once.
 constexpr int kSurveyGroups = kSurveyThreads / kSurveyLanes;
 
 // What `survey` leaves for `choose`.
@@ -33,29 +34,29 @@ struct ChoiceArguments {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kSurveyThreads, 6)
+__global__ void __launch_bounds__(kSurveyThreads, kSurveyResidents)
     survey(const __grid_constant__ SurveyArguments<T> arguments) {
   admit_next_kernel();
   const auto& [all_logits, settings, findings] = arguments;
   const int64_t row = blockIdx.x;
-  const int own = threadIdx.x / kSurveyLanes;
+  const int own = threadIdx.x / kSurveyLanes, stride = gridDim.y * kSurveyGroups;
   int first = blockIdx.y * kSurveyGroups;
   const Row<T> logits = all_logits[row];
+  const StoredSettings stored(settings, row);
   await_inputs();
   GroupShare<T> share(logits, first + own);
-  const uint64_t seed = settings.seeds[row], position = settings.positions[row];
-  const Request request{AnyRow(logits), settings.filters(row, logits.width), seed, position};
+  const Request request = stored.request(logits);
   if (blockIdx.y == 0 && threadIdx.x == 0) findings.requests[row] = request;
-  for (;; share = GroupShare<T>(logits, first + own)) {
+  for (; first < findings.groups_per_row; first += stride) {
+    const GroupShare<T> next(logits, first + stride + own);  // Its loads overlap the arithmetic.
     const Group group = share.summarize(request);
-    if (threadIdx.x % kSurveyLanes == 0 && first + own < findings.groups_per_row)
-      findings.groups_of(row)[first + own] = group;
-    first += gridDim.y * kSurveyGroups;
-    if (first >= findings.groups_per_row) return;
+    const bool writes = threadIdx.x % kSurveyLanes == 0 && first + own < findings.groups_per_row;
+    if (writes) findings.groups_of(row)[first + own] = group;
+    share = next;
   }
 }
 
-__global__ void __launch_bounds__(kSamplerThreads, 2)
+__global__ void __launch_bounds__(kSamplerThreads, 1)
     choose(const __grid_constant__ ChoiceArguments arguments) {
   admit_next_kernel();
   const Findings& findings = arguments.findings;
@@ -100,10 +101,15 @@ __global__ void __launch_bounds__(kSamplerThreads, 2)
   if (arguments.probs) write_probs(kept, arguments.probs[row]);
 }
 
-// Only top-p alone can keep more than one block busy with a row. It gets as many as fit on the device at
-// once.
-int blocks_per_row(Tensor logits) {
-  const int64_t room = 2 * multiprocessors(logits) / logits.size(0);
+// Few rows fill the device once. Many are cut into enough parts that the last blocks to start end soon.
+int survey_blocks_per_row(Tensor logits, int groups_per_row) {
+  const int64_t room = kSurveyResidents * multiprocessors(logits) / logits.size(0);
+  return std::min(std::max<int64_t>(room, 8), ceil_div(groups_per_row, kSurveyGroups));
+}
+
+// Only top-p alone can keep several blocks busy with a row. It gets as many as fit on the device at once.
+int choice_blocks_per_row(Tensor logits) {
+  const int64_t room = multiprocessors(logits) / logits.size(0);
   int blocks = largest_cluster(choose, logits);
   while (blocks > 1 && blocks > room) blocks /= 2;
   return blocks;
@@ -126,12 +132,11 @@ void sample(Tensor logits, NumberOrTensor seeds, NumberOrTensor positions, Numbe
 
   switch_float(logits, [&](auto element) {
     using T = decltype(element);
-    const int64_t room = 6 * multiprocessors(logits);
-    const dim3 blocks(rows, clamp(room / rows, 1, ceil_div(groups_per_row, kSurveyGroups)));
+    const dim3 blocks(rows, survey_blocks_per_row(logits, groups_per_row));
     launch(survey<T>, logits, blocks, kSurveyThreads,
            SurveyArguments<T>{Rows<T>(logits), settings, findings});
   });
-  const int cluster = blocks_per_row(logits);
+  const int cluster = choice_blocks_per_row(logits);
   const ChoiceArguments arguments{findings, Elements<int64_t>(out), Rows<float>(probs)};
   launch(choose, logits, rows * cluster, kSamplerThreads, arguments, Candidates::shared_bytes(groups_per_row),
          cluster);

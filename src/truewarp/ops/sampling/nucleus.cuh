@@ -112,7 +112,7 @@ class Nucleus {
       if (is_decisive(ahead) || unread == 0) return ahead;
 
       const int stage = min(share, budget), end = unread - block * stage;
-      candidates_.for_each_pack<4>({max(end - stage, 0), end}, is_ahead, weigh_pack);
+      candidates_.for_each_pack<8>({max(end - stage, 0), end}, is_ahead, weigh_pack);
       unread = max(unread - blocks * stage, 0);
     }
   }

@@ -67,6 +67,12 @@ struct Filters {
   int64_t top_k;  // 0 when off.
   float top_p;    // 1 when off.
   float min_p;    // 0 when off.
+
+  static TW_INLINE Filters of(float t, int64_t k, float p, float floor, int64_t vocabulary) {
+    const bool best_only = !(t > 0) || k == 1 || p <= 0 || floor > 1;
+    return {best_only, best_only ? 1.0f : t, k > 0 && k < vocabulary ? k : 0, p < 1 ? p : 1.0f,
+            floor > 0 && !best_only ? floor : 0.0f};
+  }
 };
 
 struct Settings {
@@ -76,11 +82,7 @@ struct Settings {
   PerRow<float> top_p, min_p;
 
   TW_INLINE Filters filters(int64_t row, int64_t vocabulary) const {
-    const float t = temperature[row], p = top_p[row], floor = min_p[row];
-    const int64_t k = top_k[row];
-    const bool best_only = !(t > 0) || k == 1 || p <= 0 || floor > 1;
-    return {best_only, best_only ? 1.0f : t, k > 0 && k < vocabulary ? k : 0, p < 1 ? p : 1.0f,
-            floor > 0 && !best_only ? floor : 0.0f};
+    return Filters::of(temperature[row], top_k[row], top_p[row], min_p[row], vocabulary);
   }
 };
 

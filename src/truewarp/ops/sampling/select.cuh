@@ -9,7 +9,7 @@ namespace truewarp {
 // All threads of the block call its methods together.
 class Selector {
  public:
-  static constexpr int kMaxNoted = 1536;
+  static constexpr int kMaxNoted = 2560;
 
   struct Shared {
     // 64-bit weights in two halves, because only 32-bit additions to shared memory are native.

@@ -6,15 +6,18 @@
 
 namespace truewarp {
 
-// Returns a floor for top-k's cut. The best tokens of k groups reach it, and little else does. With fewer
-// groups or threads than that it is a guess, which may turn out too high.
+// Returns a floor for top-k's cut, from the best token of each thread's groups. If k of those reach it, so do
+// few other tokens. For a larger k, where threads hold several of the best, the floor is a guess that should
+// leave a quarter too many. It may turn out too high.
 __device__ __forceinline__ uint64_t top_k_floor(const Candidates& candidates) {
-  const int holders = min(candidates.all_groups().end, kSamplerThreads);
-  const int count = min(static_cast<int>(candidates.request().filters.top_k), holders);
+  const float k = candidates.request().filters.top_k,
+              holders = min(candidates.all_groups().end, kSamplerThreads);
+  const float share_with_any = 1 - expf(-1.25f * k / holders);
+  const int count = k <= 0.75f * holders ? k : ceilf(share_with_any * holders);
   uint64_t best = 0;
   candidates.for_each_group([&](const Group& group) { best = Max{}(best, group.best); });
   const uint64_t key = best != 0 ? candidates.key(best) : 0;
-  return Max{}(floor_of_largest<64>(key, count, count + count / 4), kLowestKey);
+  return Max{}(floor_of_largest<64>(key, count, count + 4), kLowestKey);
 }
 
 // Returns the token drawn, or kUndecided if too many tokens reach `floor`, or too few.

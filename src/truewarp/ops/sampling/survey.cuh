@@ -20,8 +20,8 @@ constexpr int kSurveyLanes = 8;  // The threads that share a group.
 // Scores here are relative to the group's own best token, since the row's is not yet known.
 struct alignas(16) Group {
   uint64_t best;  // The rank of the best logit.
-  float reach;    // No token's score plus noise is higher. Unset in a greedy row.
-  float mass;     // The sum of e^score, or NaN if there is no estimate. Set only for top-p without top-k.
+  float reach;    // No token's score plus noise is higher.
+  float mass;     // The sum of e^score, for top-p alone. NaN if there is no estimate.
 };
 
 constexpr float kLn2 = 0.69314718f;
@@ -60,8 +60,7 @@ class GroupShare {
  public:
   __device__ GroupShare(const Row<T>& logits, int group)
       : first_(group * kGroupSize + threadIdx.x % kSurveyLanes * kPackSize) {
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) packs_[p] = load(logits, first_ + p * kStride, -INFINITY);
+    load_packs(packs_, logits, first_, kStride, -INFINITY);
   }
 
   __device__ Group summarize(const Request& request) const {

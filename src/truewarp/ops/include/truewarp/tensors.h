@@ -245,6 +245,9 @@ class PerRow {
     return static_cast<const char*>(data_) + layout_.offset(row) * (narrow_ ? sizeof(int32_t) : sizeof(T));
   }
 
+  // For a tensor or a number. On a GPU this object must be part of a __grid_constant__ argument.
+  TW_INLINE const void* any_address(int64_t row) const { return data_ ? address(row) : &number_; }
+
  private:
   Layout layout_;
   const void* data_ = nullptr;

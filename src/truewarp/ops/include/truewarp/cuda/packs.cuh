@@ -128,6 +128,19 @@ __device__ __forceinline__ Pack<T> load(const Row<T>& row, int64_t column, float
   return pack;
 }
 
+// Loads packs `stride` columns apart. If all are whole, as is usual, no branch comes between the loads.
+template <typename T, int kCount>
+__device__ __forceinline__ void load_packs(Pack<T> (&packs)[kCount], const Row<T>& row, int column,
+                                           int stride, float fill) {
+  if (row.aligned && column + (kCount - 1) * stride + kPackSize <= row.width) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) packs[i] = load_whole(row.data + column + i * stride);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) packs[i] = load(row, column + i * stride, fill);
+  }
+}
+
 // Stores as much of the pack as the row has room for.
 template <typename T>
 __device__ __forceinline__ void store(const Row<T>& row, int64_t column, Pack<T> pack) {

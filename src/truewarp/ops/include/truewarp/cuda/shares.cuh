@@ -48,8 +48,10 @@ struct LoadedIndex {
 // One row's entry in a tensor of indices.
 class StoredIndex {
  public:
+  __device__ StoredIndex(const void* address, bool narrow)
+      : words_(static_cast<const int32_t*>(address)), narrow_(narrow) {}
   __device__ StoredIndex(const Indices& indices, uint32_t row)
-      : words_(static_cast<const int32_t*>(indices.address(row))), narrow_(indices.is_narrow()) {}
+      : StoredIndex(indices.address(row), indices.is_narrow()) {}
 
   __device__ void prefetch(bool wanted = true) const {
     compute_now(words_);
