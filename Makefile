@@ -15,7 +15,7 @@ TORCH ?= torch==2.13.0
 # Where `make test-toolchains` keeps its compilers and frameworks. It needs micromamba and the network.
 TOOLCHAINS ?= build/toolchains
 
-.PHONY: demo test test-toolchains lint setup
+.PHONY: demo test test-toolchains sanitize lint setup
 demo: $(SETUP)
 	"$(PYTHON)" -m truewarp build
 	"$(PYTHON)" examples/demo.py --model "$$MODEL"
@@ -26,6 +26,16 @@ test: $(SETUP)
 test-toolchains: $(SETUP)
 	sh tests/build/install-toolchains.sh "$(PYTHON)" "$(TOOLCHAINS)"
 	TRUEWARP_TEST_TOOLCHAINS="$(TOOLCHAINS)" "$(PYTHON)" -m pytest -m toolchains $(PYTEST_ARGS)
+
+# Needs a GPU and the CUDA toolkit's compute-sanitizer. Without torch's caching, a stray access leaves its
+# allocation and shows.
+sanitize: $(SETUP)
+	"$(PYTHON)" -m truewarp build
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --target-processes application-only --kernel-name 'regex=truewarp|^(linear|attention|join)_kernel' \
+	    "$(PYTHON)" -m truewarp verify --small $(VERIFY_ARGS) || exit; \
+	done
 
 lint: $(SETUP)
 	"$(PYTHON)" -m ruff check .

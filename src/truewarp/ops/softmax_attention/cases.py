@@ -199,6 +199,7 @@ _PAGED_CASES = [
     Case("ungrouped", requests=_DECODES, **_UNGROUPED),
     Case("non-causal", _with_any_hints, requests=[(3, 600), (1, 0), (2, 1)], causal=False, **_THREES),
     Case("queries that see no key", requests=[(3, 0), (4, 2), (1, 0), (1, 300)], **_USUAL),
+    Case("a chunk after a long history", requests=[(70, 2200), (1, 40)], **_USUAL),
     Case("many short requests", _with_any_hints, requests=_SHORT_CROWD, dtypes=(), **_USUAL),
     Case("many requests", _among_any_requests, on_any_threads, small=False, requests=_CROWD, **_THREES),
 ]

@@ -61,7 +61,7 @@ def attention(
     record = max(padded_dim, 64) + 4
     sizes = schedule.Sizes(tokens, requests, kv_heads, group, queries, keys, record)
 
-    hopper_kernel = _hopper_kernel(q.device)
+    hopper_kernel = device.is_hopper and _hopper_kernel(q.device)
     if hopper_kernel and q.dtype != torch.float32 and dim <= _MAX_HOPPER_HEAD_SIZE:
         spread = schedule.spread_on_hopper(sizes, device)
         partials, parts_used = _workspace(q, (spread.parts, tokens, heads, record), spread.parts)
