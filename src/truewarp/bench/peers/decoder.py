@@ -4,7 +4,6 @@ It is spared all that an engine does besides computing. Its batch is fixed, ever
 and each step reads its tokens from the last on the device, so the GPU never waits for the host.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -74,19 +73,20 @@ class FlashInferDecoder:
 
         self._prefiller = flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace(device), LAYOUT)
         self._inputs = _Inputs(self._page_table, page_size, 1, device)
+        # The planner splits keys only while the pieces fit in two blocks an SM. A batch too large for that
+        # needs just one plan for all lengths, and is spared the merge that the graph mode always launches.
+        self._splits = (
+            batch * config.kv_heads <= torch.cuda.get_device_properties(device).multi_processor_count
+        )
         self._decoder = flashinfer().BatchDecodeWithPagedKVCacheWrapper(
             workspace(device),
             LAYOUT,
-            use_cuda_graph=True,
+            use_cuda_graph=self._splits,
             use_tensor_cores=True,
             paged_kv_indptr_buffer=self._inputs.device["indptr"],
             paged_kv_indices_buffer=self._inputs.device["indices"],
             paged_kv_last_page_len_buffer=self._inputs.device["last_page_len"],
         )
-        # The planner splits keys only while the pieces fit in two blocks an SM. In a graph it would
-        # launch its merge even where the batch leaves no room for a split.
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._too_many_to_split = batch * config.kv_heads > processors
         self._graph = self._capture()
 
     @torch.no_grad()
@@ -97,9 +97,8 @@ class FlashInferDecoder:
         for first in range(0, batch, together):
             self.prefill(prompts[first : first + together], first)
         self._history[given].copy_(self._latest, non_blocking=True)
-        plan = functools.partial(flashinfer().fast_decode_plan, self._decoder)
         for length in range(given + 1, self._length):
-            self._plan_decode(plan, length)
+            self._prepare_decode(length)
             self._graph.replay()
             self._history[length].copy_(self._latest, non_blocking=True)
         torch.cuda.current_stream().synchronize()
@@ -126,12 +125,13 @@ class FlashInferDecoder:
         hidden = self._forward(prompts.flatten(), inputs, attend)
         self._sample(hidden[given - 1 :: given], inputs, rows)
 
-    def _plan_decode(self, plan: Callable[..., None], length: int) -> None:
+    def _prepare_decode(self, length: int) -> None:
         inputs = self._inputs
         self._uploaded.synchronize()
         inputs.upload(length)
-        pages = inputs.host["indptr"], inputs.device["indices"], inputs.host["last_page_len"]
-        plan(*pages, *self._sizes, q_data_type=self._model.dtype, disable_split_kv=self._too_many_to_split)
+        if self._splits:
+            pages = inputs.host["indptr"], inputs.device["indices"], inputs.host["last_page_len"]
+            flashinfer().fast_decode_plan(self._decoder, *pages, *self._sizes, q_data_type=self._model.dtype)
         self._uploaded.record()
 
     @torch.no_grad()
@@ -140,8 +140,11 @@ class FlashInferDecoder:
             hidden = self._forward(self._latest[0], self._inputs, self._decoder.run)
             self._sample(hidden, self._inputs, slice(0, len(hidden)))
 
-        # The full plan loads the kernels, which the quick one takes for granted.
-        self._plan_decode(self._decoder.plan, 1)
+        self._inputs.upload(1)
+        pages = (self._inputs.device[name] for name in ("indptr", "indices", "last_page_len"))
+        self._decoder.plan(
+            *pages, *self._sizes, q_data_type=self._model.dtype, disable_split_kv=not self._splits
+        )
         step()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
