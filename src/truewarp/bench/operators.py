@@ -53,7 +53,7 @@ def _as_outputs(returned: Any) -> Outputs:
 
 
 def _contenders(
-    row: Row, calls: Sequence[Call], ours: Outputs, prepare: Callable[[list[timing.Run]], _T]
+    row: Row, calls: Sequence[Call], ours: Outputs, prepare: Callable[[Sequence[timing.Run]], _T]
 ) -> list[tuple[str, _T]]:
     """Prepare our function, under no name, and then each peer that agrees with it.
 
