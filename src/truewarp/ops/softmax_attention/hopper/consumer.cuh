@@ -67,8 +67,7 @@ class Consumer {
         for (int i = 0; i < 4; ++i) queries_[step + i / 2][row + i % 2 * 2] = words[i];
       }
     }
-    __syncwarp();
-    if (elected()) shared_.queries_empty.arrive();
+    shared_.queries_empty.arrive();
   }
 
   // Leaves the whole item's values in `values_`, and their summaries in `folded_`.

@@ -27,14 +27,14 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
     for (Operand operand : {kKeys, kValues}) {
       if (problem.box_keys) prefetch_map(problem.maps[operand]);
       for (int stage = 0; stage < S::kStages; ++stage) {
-        shared.full[operand][stage].initialize(1);
+        shared.full[operand][stage].initialize(kWarpSize);
         shared.empty[operand][stage].initialize(S::kConsumerWarps);
       }
     }
-    shared.work_found.initialize(1);
-    shared.work_wanted.initialize(2);
-    shared.queries_full.initialize(kQueryWarps);
-    shared.queries_empty.initialize(S::kConsumerWarps);
+    shared.work_found.initialize(kWarpSize);
+    shared.work_wanted.initialize(2 * kWarpSize);
+    shared.queries_full.initialize(kQueryWarps * kWarpSize);
+    shared.queries_empty.initialize(S::kConsumerWarps * kWarpSize);
     publish_barriers();
   }
   __syncthreads();

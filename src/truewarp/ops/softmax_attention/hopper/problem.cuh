@@ -165,6 +165,7 @@ struct Shared {
   float4 folded[S::kConsumerWarps][S::kWarpRows * S::kDim / 4];
   // An item comes with its queries, and stays readable while the next one is prepared.
   Work work[2];
+  // A thread that reads or writes what a barrier guards arrives there itself, so that racecheck can follow.
   Barrier full[2][S::kStages], empty[2][S::kStages], queries_full, queries_empty, work_found, work_wanted;
 };
 

@@ -25,8 +25,7 @@ __device__ __forceinline__ void gather(uint16_t* rows, const Heads& heads, int d
 
 __device__ __forceinline__ void end_gather(Barrier& full) {
   full.expect_vectors();
-  __syncwarp();
-  if (elected()) full.arrive();
+  full.arrive();
 }
 
 // Both of the query warps run this, and the first also finds the work.
@@ -39,8 +38,7 @@ __device__ __forceinline__ void bring_queries(const Problem& problem, Shared<S>&
       shared.work_wanted.wait(count % 2 ^ 1);
       shared.queries_empty.wait(count % 2 ^ 1);
       list.next(problem, count == 0, work);
-      __syncwarp();
-      if (elected()) shared.work_found.arrive();
+      shared.work_found.arrive();
     }
     shared.work_found.wait(count % 2);
     const bool is_over = uniform(work.rows) == 0;
@@ -75,12 +73,12 @@ class TileLoader {
       if (uniform(work.rows) == 0) return;
       const int first = uniform(work.first_tile), end = uniform(work.end_tile);
       const int first_gathered = uniform(work.first_gathered_tile);
-      if (first >= end && elected()) shared_.work_wanted.arrive();
+      if (first >= end) shared_.work_wanted.arrive();
 #pragma unroll 1
       for (int tile = first; tile < end; ++tile) {
         tile < first_gathered ? copy_tile(work, tile) : gather_tile(work, tile);
         cursor_.advance();
-        if (tile == max(first, end - kNoticeTiles) && elected()) shared_.work_wanted.arrive();
+        if (tile == max(first, end - kNoticeTiles)) shared_.work_wanted.arrive();
       }
     }
   }
@@ -104,7 +102,7 @@ class TileLoader {
         offset_of(work, tile * kTileKeys + lane() * problem_.box_keys % kTileKeys) >> source_.unit_shift;
     const uint32_t buffer = shared_address(await_room());
     Barrier& full = shared_.full[operand_][cursor_.stage];
-    if (elected()) full.arrive_expecting(kTileKeys * S::kDim * sizeof(uint16_t));
+    full.arrive_expecting(kTileKeys * S::kDim * sizeof(uint16_t) / kWarpSize);
 #pragma unroll 1
     for (int box = 0, key = 0; key < kTileKeys; ++box, key += problem_.box_keys) {
       const int at = __shfl_sync(kWholeWarp, own, box);
