@@ -69,7 +69,7 @@ class Layer(nn.Module):
         x = ops.linear(x, self.output, self.output_bias)
 
         x, residual = ops.add_rms_norm(x, residual, self.mlp_norm, eps)
-        x = ops.gated_activation(ops.linear(x, self.gate_up, self.gate_up_bias), kind=config.activation)
+        x = ops.gated_linear(x, self.gate_up, self.gate_up_bias, kind=config.activation)
         return ops.linear(x, self.down, self.down_bias), residual
 
 
