@@ -30,6 +30,16 @@ def use_reference() -> Iterator[None]:
         _reference_forced = before
 
 
+def is_plain_call(x: Any, weight: Any) -> bool:
+    """Whether a call on these may go straight to a kernel: plain tensors, eager, and without gradients."""
+    return (
+        type(x) in _PLAIN_TYPES
+        and type(weight) in _PLAIN_TYPES
+        and not (is_dynamo_compiling() or _reference_forced)
+        and not ((x.requires_grad or weight.requires_grad) and is_grad_enabled())
+    )
+
+
 class Operator:
     """One computation, with its reference and a kernel for each class of device.
 
@@ -41,6 +51,9 @@ class Operator:
     `hopper` names a native function that only Hopper's library has. There it is offered each call
     before the launcher, and returns whether it took it. For a fusion that only Hopper has, `parts` is
     the kernel for every other call, made of other operators.
+
+    `attempt` names a native function that checks its own arguments, and returns whether it ran. Once the
+    kernel has been found for a device, it is in `attempts` for the public function to try first.
 
     `inputs` and `outputs` are written as in a torch schema. An optional output that is None is skipped.
     """
@@ -55,12 +68,15 @@ class Operator:
         triton: str | None = None,
         hopper: str | None = None,
         parts: Callable[..., None] | None = None,
+        attempt: str | None = None,
         differentiable: bool = True,
         in_place: bool = False,
     ) -> None:
         self.name = name
         self.reference = reference
         self.differentiable = differentiable
+        self.attempts: dict[torch.device, Callable[..., bool]] = {}
+        self._attempt = attempt
         self._triton = triton
         self._hopper = hopper
         self._parts = parts
@@ -103,22 +119,15 @@ class Operator:
     def shortcut(self, x: Any, weight: Any) -> Callable[..., None] | None:
         """Return the kernel if this is the commonest kind of call, and None if the full checks must run.
 
-        Those take as long as a launch. The commonest call is eager and without gradients, on two dense
-        tensors of one float dtype and one device. Their shapes are for the caller to check.
+        Those take as long as a launch. The commonest call is a plain one, on two dense tensors of one
+        float dtype and one device. Their shapes are for the caller to check.
         """
-        if (
-            type(x) not in _PLAIN_TYPES
-            or type(weight) not in _PLAIN_TYPES
-            or is_dynamo_compiling()
-            or _reference_forced
-        ):
+        if not is_plain_call(x, weight):
             return None
         dtype, device = x.dtype, x.device
         if dtype is not weight.dtype or dtype not in FLOATS or device != weight.device:
             return None
         if x.layout is not strided or weight.layout is not strided:
-            return None
-        if (x.requires_grad or weight.requires_grad) and is_grad_enabled():
             return None
         return self._kernels.get(device)
 
@@ -141,6 +150,8 @@ class Operator:
             kernel = getattr(library, self.name)
         if self._hopper and hasattr(library, self._hopper):
             kernel = functools.partial(_offer, getattr(library, self._hopper), kernel)
+        if self._attempt:
+            self.attempts[device] = getattr(library, self._attempt)
         self._kernels[device] = kernel
         return kernel
 

@@ -1,12 +1,11 @@
 """Root-mean-square normalisation."""
 
-from math import inf
 from typing import Any, overload
 
 from torch import Tensor, empty_like
 
 from truewarp.ops.checks import FLOATS, check_like, check_number, check_pair, check_tensor, result_like
-from truewarp.ops.dispatch import Operator
+from truewarp.ops.dispatch import Operator, is_plain_call
 from truewarp.ops.normalization import reference
 
 Pair = tuple[Tensor, Tensor]
@@ -16,6 +15,7 @@ _RMS_NORM = Operator(
     inputs="Tensor x, Tensor weight, Tensor? second, Tensor? second_weight, float eps, float weight_offset",
     outputs="Tensor out, Tensor? second_out",
     reference=reference.rms_norm,
+    attempt="try_rms_norm",
 )
 _ADD_RMS_NORM = Operator(
     "add_rms_norm",
@@ -49,13 +49,13 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, weight_offset: float = 0
     an `x` of [..., heads, width] its own. Pairs for `x`, `weight` and `out` normalise two tensors, such
     as queries and keys, in one launch. `out` may be `x`.
     """
-    if out is None and (kernel := _RMS_NORM.shortcut(x, weight)):
-        shape = x.shape
-        fits = shape and weight.shape == (shape[-1],) and x.is_contiguous()
-        if fits and type(eps) is type(weight_offset) is float and 0.0 <= eps < inf and weight_offset == 0.0:
-            out = empty_like(x)
-            kernel(x, weight, None, None, eps, weight_offset, out, None)
-            return out
+    if out is None and type(eps) is type(weight_offset) is float and is_plain_call(x, weight):
+        try:
+            attempt = _RMS_NORM.attempts[x.device]
+            if attempt(x, weight, eps, weight_offset, plain := empty_like(x)):
+                return plain
+        except (KeyError, RuntimeError, BufferError):
+            pass  # A first call, or a tensor that cannot cross to C++. Any real error comes again below.
     paired = isinstance(x, (tuple, list))
     second: Any
     x, second = check_pair("x", x) if paired else (x, None)

@@ -1,5 +1,6 @@
 #include "normalize.h"
 #include "truewarp/cpu/threads.h"
+#include "usual.h"
 
 namespace truewarp {
 namespace {
@@ -24,6 +25,12 @@ void rms_norm(Tensor x, Tensor weight, MaybeTensor second, MaybeTensor second_we
   }
 }
 
+bool try_rms_norm(Tensor x, Tensor weight, double eps, double weight_offset, Tensor out) {
+  if (!is_usual_norm(x, weight, eps, weight_offset, out)) return false;
+  rms_norm(x, weight, {}, {}, eps, weight_offset, out, {});
+  return true;
+}
+
 void add_rms_norm(Tensor x, Tensor residual, Tensor weight, double eps, double weight_offset, Tensor out,
                   Tensor total) {
   switch_float(x, [&](auto element) {
@@ -45,6 +52,7 @@ void add_rms_norm(Tensor x, Tensor residual, Tensor weight, double eps, double w
 }  // namespace
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(rms_norm, rms_norm);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(try_rms_norm, try_rms_norm);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_rms_norm, add_rms_norm);
 
 }  // namespace truewarp
