@@ -51,8 +51,8 @@ class Group {
   __device__ bool is_value() const { return part_ == 2; }
 
   __device__ Place place(uint64_t slot) const {
-    const Place cached = fused_.cache_slots.find(slot);
-    return part_ == 0 ? Place{exists_, 0, token_} : Place{exists_ && cached.exists, cached.page, cached.row};
+    const Place cached = fused_.cache_slots.find(exists_ ? slot : UINT64_MAX);
+    return part_ == 0 ? Place{exists_, 0, token_} : cached;
   }
 
  private:
@@ -62,11 +62,15 @@ class Group {
   int part_;
 };
 
+// With room for fewer on a multiprocessor, a large grid falls short of the memory's bandwidth.
+constexpr int kResidentBlocks = 6;
+
 // If a head is all rotated, in halves, and fills a team within a warp, then the two packs that a member holds
 // for the norm are the two that hold its pairs. The head never leaves the registers. All heads of a part
 // must have the same weight.
 template <typename T, int kHeads>
-__global__ void __launch_bounds__(kTeamBlockThreads) in_registers(const __grid_constant__ Fused<T> fused) {
+__global__ void __launch_bounds__(kTeamBlockThreads, kResidentBlocks)
+    in_registers(const __grid_constant__ Fused<T> fused) {
   admit_next_kernel();
   const Group<T> group(fused);
   const Part<T>& part = group.part();
