@@ -16,11 +16,22 @@ import json, pkgutil, sys
 sys.path[:], target, arguments = json.loads(sys.argv[1])
 print(json.dumps(pkgutil.resolve_name(target)(*arguments)))
 """
+# Items have a pipe of their own, because libraries print on standard output.
+_STREAMING_CHILD = """
+import json, pkgutil, sys
+sys.path[:], target, (descriptor, *arguments) = json.loads(sys.argv[1])
+try:
+    with open(descriptor, "w") as pipe:
+        for item in pkgutil.resolve_name(target)(*arguments):
+            print(json.dumps(item), file=pipe, flush=True)
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
 
 
-def _command(function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[str]:
+def _command(function: Callable[..., Any], arguments: tuple[Any, ...], script: str = _CHILD) -> list[str]:
     request = [sys.path, f"{function.__module__}:{function.__name__}", arguments]
-    return [sys.executable, "-P", "-c", _CHILD, json.dumps(request)]
+    return [sys.executable, "-P", "-c", script, json.dumps(request)]
 
 
 def call(function: Callable[..., Any], *arguments: Any, environment: Mapping[str, str]) -> Any:
@@ -30,6 +41,21 @@ def call(function: Callable[..., Any], *arguments: Any, environment: Mapping[str
     if child.returncode:
         raise TruewarpError(f"a child process ended with status {child.returncode}: {child.stderr[-1000:]}")
     return json.loads(child.stdout.splitlines()[-1])
+
+
+def stream(generator: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
+    """Yield the generator's items as they come. If its process dies, raise after the last that came."""
+    reading, writing = os.pipe()
+    command = _command(generator, (writing, *arguments), _STREAMING_CHILD)
+    with open(reading) as pipe, subprocess.Popen(command, pass_fds=[writing]) as child:  # noqa: PTH123
+        os.close(writing)
+        try:
+            yield from map(json.loads, pipe)
+            status = child.wait()
+        finally:
+            child.send_signal(signal.SIGINT)
+    if status:
+        raise TruewarpError(f"its process ended with status {status}")
 
 
 @contextlib.contextmanager

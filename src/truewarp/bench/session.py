@@ -1,18 +1,19 @@
 """Which rows a device has, and measuring a choice of them."""
 
+import dataclasses
 import datetime
 import fnmatch
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from truewarp.bench import generation, operators, rollouts, startup, timing
+from truewarp.bench import generation, operators, processes, rollouts, startup, timing
 from truewarp.bench.peers import from_flashinfer
 from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
 from truewarp.bench.workloads import ROLLOUTS, Workload, eager_workloads, workloads
-from truewarp.errors import InputError
+from truewarp.errors import InputError, TruewarpError
 from truewarp.ops.verification import machine
 
 
@@ -24,6 +25,10 @@ class Job(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.group} {self.shape}"
+
+
+# A job with its row, or with the reason why it failed.
+Outcome = tuple[Job, Row | str]
 
 
 def _matches(name: str, wanted: str) -> bool:
@@ -68,17 +73,12 @@ def begin_run(device: torch.device) -> Run:
     return Run(datetime.date.today().isoformat(), software, timing.measure_ceilings(device), [])
 
 
-def measure(
-    jobs: Sequence[Job], device: torch.device, ceilings: Ceilings
-) -> Iterator[tuple[Job, Row | Exception]]:
-    """Yield each job with its row, or with the error that stopped it."""
-
-    def attempt(job: Job) -> tuple[Job, Row | Exception]:
+def _measure_here(jobs: Sequence[Job], device: torch.device, ceilings: Ceilings) -> Iterator[Outcome]:
+    def attempt(job: Job) -> Outcome:
         try:
             return job, job.measure(ceilings)
         except Exception as error:
-            # The traceback's frames would keep gigabytes of buffers alive.
-            return job, error.with_traceback(None)
+            return job, f"{type(error).__name__}: {error}"
 
     # Compilers in the background leave a graph's replay alone, but would slow whatever runs on the host.
     on_host = [job for job in jobs if job.group in ON_HOST]
@@ -87,3 +87,40 @@ def measure(
         if on_host:
             await_compilers()
     yield from map(attempt, on_host)
+
+
+def work(names: list[str], device_name: str, model: str | None, ceilings: dict[str, float]) -> Iterator[Any]:
+    """In a worker, yield each row's name with its fields, or with why it failed."""
+    device = torch.device(device_name)
+    jobs = [job for job in choose_jobs(device, (), model) if job.name in names]
+    for job, row in _measure_here(jobs, device, Ceilings(**ceilings)):
+        if device.type == "cuda":
+            # After a kernel's fault this raises, which ends a process whose every later call would fail.
+            torch.cuda.synchronize(device)
+        yield job.name, row if isinstance(row, str) else dataclasses.asdict(row)
+
+
+def _measure_in_workers(
+    jobs: Sequence[Job], device: torch.device, model: str | None, ceilings: Ceilings
+) -> Iterator[Outcome]:
+    """A row that kills its worker has failed, and a new worker goes on from the next."""
+    left = {job.name: job for job in jobs}
+    while left:
+        try:
+            for name, row in processes.stream(
+                work, list(left), str(device), model, dataclasses.asdict(ceilings)
+            ):
+                yield left.pop(name), row if isinstance(row, str) else Row(**row)
+        except TruewarpError as error:
+            if left:
+                yield left.pop(next(iter(left))), str(error)
+
+
+def measure(
+    jobs: Sequence[Job], device: torch.device, model: str | None, ceilings: Ceilings
+) -> Iterator[Outcome]:
+    """Measure the jobs of `choose_jobs`. A fault on a GPU spoils its process, so there a worker does it."""
+    if device.type != "cuda":
+        return _measure_here(jobs, device, ceilings)
+    torch.cuda.empty_cache()
+    return _measure_in_workers(jobs, device, model, ceilings)

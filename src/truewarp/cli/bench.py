@@ -82,13 +82,13 @@ def run(arguments: argparse.Namespace) -> int:
     trials.require_kernels(device)
 
     latest, failures = session.begin_run(device), []
-    for count, (job, row) in enumerate(session.measure(jobs, device, latest.ceilings), 1):
-        if isinstance(row, Exception):
-            failures.append(f"{job.name} failed: {type(row).__name__}: {row}")
-            _note(f"[{count}/{len(jobs)}] {job.name}: failed")
+    for count, (job, row) in enumerate(session.measure(jobs, device, arguments.model, latest.ceilings), 1):
+        if isinstance(row, str):
+            failures.append(f"{job.name} failed: {row}")
+            _note(f"[{count}/{len(jobs)}] {job.name}: failed ({row})")
             continue
         latest.rows.append(row)
-        # Saved at once, because a peer can take the whole process down.
+        # Saved at once, so that a run that is killed keeps what it has measured.
         results.write(path, stored.updated(latest))
         against = f", {row.ratio:.2f}x {row.fastest_peer}" if row.peers else ""
         _note(f"[{count}/{len(jobs)}] {job.name}: {tables.duration(row.seconds)}{against}")
