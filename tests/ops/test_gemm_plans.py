@@ -83,5 +83,6 @@ def test_every_plan_covers_its_rows_and_fits_in_shared_memory(planner, halves):
     for (count, *_), plan in zip(sizes, planner.plans(sizes, halves), strict=True):
         assert plan.areas_down * plan.cluster_down * plan.height >= count
         assert plan.height <= 128
-        assert plan.height % 16 == 0 or count <= plan.height == 8
+        assert plan.height % 8 == 0
+        assert count <= plan.height or plan.height % 16 == 0
         assert plan.shared_bytes <= 227 * 1024

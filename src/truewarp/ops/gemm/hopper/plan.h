@@ -19,8 +19,8 @@ struct StageShape {
   int width, chunks;
 };
 
-constexpr StageShape kStageShapes[] = {{16, 4}, {32, 2}, {32, 4},  {48, 2},  {64, 1},
-                                       {64, 2}, {96, 1}, {128, 1}, {192, 1}, {256, 1}};
+constexpr StageShape kStageShapes[] = {{16, 4}, {32, 2},  {32, 4},  {48, 2},  {64, 1}, {64, 2},
+                                       {96, 1}, {128, 1}, {160, 1}, {192, 1}, {256, 1}};
 
 // A warp hands its results to the copy engine in slices of this many columns, or of none if it cannot.
 TW_INLINE constexpr int slice_columns(int width) {
@@ -46,8 +46,11 @@ struct Plan {
     out_width = shape.width / halves;
     areas_down = ceil_div(problem.rows, most_rows * down);
     areas_across = ceil_div(problem.columns, out_width * across);
-    // The rows are dealt out evenly, in whole warps. A swizzled tile has at least 8.
-    height = problem.rows <= 8 ? 8 : ceil_div(problem.rows, areas_down * down * kWarpRows) * kWarpRows;
+    // The rows are dealt out evenly, in whole warps. A lone tile need only have whole swizzle patterns.
+    const int tiles_down = areas_down * down, unit = tiles_down == 1 ? 8 : kWarpRows;
+    height = ceil_div(problem.rows, tiles_down * unit) * unit;
+    last_row = tiles_down == 1 ? 0 : problem.rows - height;
+    last_column = std::max<int64_t>(problem.columns - out_width, 0);
     warps = ceil_div(height, kWarpgroupRows) * (kWarpgroupRows / kWarpRows);
     steps = ceil_div(problem.depth, shape.chunks * kChunk);
     const int resident = problem.multiprocessors / cluster;
@@ -61,6 +64,9 @@ struct Plan {
   StageShape shape;
   // A tile's rows of x, and its columns of the output.
   int height, out_width;
+  // The copy engine is slow to fill in rows beyond an operand's edge. So no tile starts further on than
+  // this: the last ones overlap their neighbours instead, and store the same bits again.
+  int last_row, last_column;
   // Blocks above one another share weights, and those side by side share x.
   int cluster_down, cluster_across, cluster;
   int halves;

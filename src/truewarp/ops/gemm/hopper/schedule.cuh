@@ -35,7 +35,7 @@ class Walk {
     const Divisor height = top + bands_.height <= plan_.areas_down ? bands_.by_height : bands_.by_last_height;
     const int down = (top + within % height) * plan_.cluster_down + (blockIdx.x & (plan_.cluster_down - 1));
     const int across = within / height * plan_.cluster_across + (blockIdx.x & (plan_.cluster_across - 1));
-    corner_ = {down * plan_.height, across * plan_.out_width};
+    corner_ = {min(down * plan_.height, plan_.last_row), min(across * plan_.out_width, plan_.last_column)};
   }
 
   const Plan& plan_;
