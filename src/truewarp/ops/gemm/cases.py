@@ -92,7 +92,7 @@ _SMALL_PLANS: dict[str, dict[str, Any]] = {
     "one block": {"rows": 3, "n": 12, "k": 64, "bias": True},
     "several waves": {"rows": 2200, "n": 2064, "k": 192, "bias": True},
     "blocks that share weights": {"rows": 250, "n": 4112, "k": 2112},
-    "blocks that share x": {"rows": 100, "n": 6000, "k": 4160},
+    "blocks that share x": {"rows": 2000, "n": 1008, "k": 2624},
 }
 # At one number of rows or another, these reach every kernel.
 _MANY_PLANS: dict[str, dict[str, Any]] = {

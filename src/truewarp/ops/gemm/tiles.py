@@ -1,4 +1,4 @@
-"""Chooses a GEMM's tile. The choice follows the batch, and changes only the time."""
+"""Chooses the Triton GEMM's tile. The choice follows the batch, and changes only the time."""
 
 from typing import NamedTuple
 

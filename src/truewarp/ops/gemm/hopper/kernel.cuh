@@ -14,12 +14,12 @@ namespace truewarp::gemm {
 // Two blocks that share an operand take turns to load it for both.
 template <bool kShared>
 __device__ __forceinline__ void load_operand(int step, uint32_t target, const CUtensorMap& map, int4 at,
-                                             hopper::Barrier& full, hopper::Reuse reuse) {
+                                             hopper::Barrier& full) {
   constexpr uint16_t kBothBlocks = 0b11;
   if constexpr (!kShared) {
-    hopper::load_box(target, map, at, full, reuse);
+    hopper::load_box(target, map, at, full);
   } else if (step % 2 == blockIdx.x % 2) {
-    hopper::multicast_box(target, map, at, full, kBothBlocks, reuse);
+    hopper::multicast_box(target, map, at, full, kBothBlocks);
   }
 }
 
@@ -27,7 +27,7 @@ __device__ __forceinline__ void load_operand(int step, uint32_t target, const CU
 template <bool kSharesWeights, bool kSharesX, int kWidth, int kChunks>
 __device__ __forceinline__ void load_tiles(const Product& product, Ring<kWidth, kChunks>& ring, Walk& walk) {
   await_inputs();
-  // Any earlier, and a chain of products would all compete for the first one's bandwidth.
+  // Any earlier, and a whole chain of products would start, and prefetch, at once.
   admit_next_kernel();
   do {
     const Corner corner = walk.corner();
@@ -37,9 +37,8 @@ __device__ __forceinline__ void load_tiles(const Product& product, Ring<kWidth, 
       ring.await_empty();
       ring.full().arrive_expecting(ring.stage_bytes());
       load_operand<kSharesWeights>(step, ring.weights(), product.weight, {0, corner.column, 0, chunk},
-                                   ring.full(), product.weight_reuse);
-      load_operand<kSharesX>(step, ring.x(), product.x, {0, corner.row, 0, chunk}, ring.full(),
-                             hopper::Reuse::kUsual);
+                                   ring.full());
+      load_operand<kSharesX>(step, ring.x(), product.x, {0, corner.row, 0, chunk}, ring.full());
     }
   } while (walk.advance());
 

@@ -46,10 +46,10 @@ inline Bands bands_of(const Plan& plan) {
 inline Prefetch prefetch_of(const Matrix& x, const Matrix& weight) {
   // This keeps the memory busy for a short kernel or a launch. More would slow the kernel that still runs,
   // and with many rows the memory is not the limit.
-  constexpr int64_t kBytes = 4 << 20, kMaxRows = 256;
+  constexpr int64_t kBytes = 3 << 20;
   const int64_t chunks = std::min(kBytes / weight.rows / kChunkBytes, weight.columns / kChunk);
   return {static_cast<const char*>(weight.tensor.data_ptr()), 2 * weight.stride,
-          x.rows <= kMaxRows ? static_cast<int>(chunks * kChunkBytes) : 0};
+          x.rows <= kFewRows ? static_cast<int>(chunks * kChunkBytes) : 0};
 }
 
 inline CUtensorMap slices_of(const Matrix& out, const Plan& plan) {
@@ -68,7 +68,6 @@ inline void run(const Plan& plan, const Matrix& x, const Matrix& weight, const M
       plan,
       bands_of(plan),
       prefetch_of(x, weight),
-      plan.areas_down == 1 ? hopper::Reuse::kNever : hopper::Reuse::kUsual,
       bias.has_value() ? bias.value().data_ptr() : nullptr,
       {out.tensor.data_ptr(), out.stride, static_cast<int>(out.rows), static_cast<int>(out.columns),
        out.tensor.dtype().bits == 32},

@@ -9,7 +9,7 @@
 namespace truewarp::gemm {
 namespace {
 
-// With room to spare, so that the last tile's overhang is also a 32-bit coordinate.
+// Rows and columns are 32-bit coordinates, with room for a tile that starts past the end.
 constexpr int64_t kMaxSize = 1 << 30;
 
 bool starts_on(Tensor tensor, int bytes) {
@@ -27,7 +27,7 @@ bool is_in_pairs(const std::optional<Matrix>& matrix) {
          starts_on(matrix->tensor, 2 * matrix->tensor.dtype().bits / 8);
 }
 
-// Choosing takes about as long as a launch, and a model asks the same few questions in every layer.
+// Choosing weighs 80 plans, and a model asks the same few questions in every layer.
 const Plan& remembered_plan(const Problem& problem) {
   constexpr size_t kMaxPlans = 4096;
   thread_local std::map<std::array<int64_t, 6>, Plan> plans;

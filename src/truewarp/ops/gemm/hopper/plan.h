@@ -13,13 +13,15 @@ constexpr int kChunk = 64, kChunkBytes = 128;
 constexpr int kWarpRows = 16, kWarpgroupRows = 64;
 constexpr int kMaxStages = 16, kBarrierBytes = 2 * kMaxStages * sizeof(uint64_t);
 constexpr int kMaxSharedBytes = 227 << 10;
+// Up to about this many rows, reading the weights from memory takes longer than multiplying them.
+constexpr int kFewRows = 256;
 
 // What a kernel is compiled for: a tile's rows of weights, and the chunks in each stage of its ring.
 struct StageShape {
   int width, chunks;
 };
 
-constexpr StageShape kStageShapes[] = {{16, 4}, {32, 2},  {32, 4},  {48, 2},  {64, 1}, {64, 2},
+constexpr StageShape kStageShapes[] = {{16, 4}, {32, 4},  {48, 2},  {64, 1},  {64, 2},
                                        {96, 1}, {128, 1}, {160, 1}, {192, 1}, {256, 1}};
 
 // A warp hands its results to the copy engine in slices of this many columns, or of none if it cannot.
@@ -35,9 +37,11 @@ struct Problem {
   // Whether the copy engine can store the output.
   bool sliceable;
   int multiprocessors;
+
+  int64_t weight_rows() const { return columns * halves; }
 };
 
-// Shared memory holds all stages of x, all stages of weights, each warp's slices, and the barriers.
+// Shared memory holds all stages of x, all stages of weights, each warp's room for results, and the barriers.
 struct Plan {
   // `most_rows` limits a tile's height. A cluster's blocks lie `down` by `across`, at most two in all.
   Plan(const Problem& problem, StageShape shape, int most_rows, int down, int across)
@@ -84,7 +88,7 @@ struct Plan {
  private:
   void lay_out(int slice) {
     // A block with one tile has no use for its ring at the end. Otherwise the rooms compete with the
-    // stages, and get what the largest tile's four leave.
+    // stages, and get what four stages of the largest tile leave.
     constexpr int kMaxRoomBytes = 4 << 10;
     room_bytes = slice ? kWarpRows * out_width * 2 : 0;
     rooms_are_in_ring = slice && waves == 1;

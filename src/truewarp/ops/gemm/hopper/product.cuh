@@ -1,4 +1,4 @@
-// What the GEMM kernel is given. Whatever the host can work out is here, since the kernel's start is timed.
+// What the GEMM kernel is given. Whatever the host can work out is here, to keep the kernel's start short.
 #pragma once
 
 #include "plan.h"
@@ -30,7 +30,6 @@ struct Product {
   Plan plan;
   Bands bands;
   Prefetch prefetch;
-  hopper::Reuse weight_reuse;
   const void* bias;
   Output out;
   // The operands as [chunk, half, row, 64 elements], so that one copy fills a stage.
