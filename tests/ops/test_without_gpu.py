@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,10 +44,39 @@ def test_triton_kernels_compile_and_fit(capability):
     }
 
 
-def test_cuda_kernels_compile_and_export_their_operators():
+def compiled_for(arch):
     try:
-        library = build.load("truewarp.ops._cuda", archs="7.5")
+        return build.load("truewarp.ops._cuda", archs=arch)
     except build.ToolchainNotFound as error:
         pytest.skip(str(error))
+
+
+def test_cuda_kernels_compile_and_export_their_operators():
+    library = compiled_for("7.5")
     names = "embedding rms_norm add_rms_norm rope activation write_kv rope_write_kv sample token_logprobs"
     assert [name for name in names.split() if not hasattr(library, name)] == []
+    assert not hasattr(library, "hopper_attention")
+
+
+def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product():
+    """The assembler does either without failing, after small changes, and halves a kernel's speed."""
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
+    listing = subprocess.run(
+        [tools / "cuobjdump", "-sass", compiled_for("9.0").__file__],
+        capture_output=True,
+        text=True,
+        check=True,
+        env=os.environ | {"NVDISASM_PATH": str(tools)},
+    ).stdout
+    kernels = {code.split()[0]: code for code in listing.split("Function :")[1:] if "HGMMA" in code}
+    assert {family for family in ("attend", "linear") for name in kernels if family in name} == {
+        "attend",
+        "linear",
+    }
+    for name, code in kernels.items():
+        loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
+        spills, products = len(re.findall(r" (STL|LDL)", loop)), code.count("HGMMA")
+        # Only the last product of a group names the scoreboard that is waited on.
+        waited_for = len(re.findall(r"HGMMA.*gsb0", code))
+        assert spills == 0, name
+        assert 4 * waited_for <= products, name

@@ -104,10 +104,6 @@ __device__ __forceinline__ void signal_threads(uint32_t id, uint32_t threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // After `publish_barriers`, waits until the whole cluster's barriers are ready. It orders nothing else,
 // which spares it a fence on global memory.
 __device__ __forceinline__ void await_cluster_barriers() {

@@ -86,18 +86,18 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 }
 
 // One thread starts the load of a box, whose bytes `full` must expect. Coordinates go innermost first.
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int2 at, Barrier& full,
-                                         Reuse reuse = Reuse::kUsual) {
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int4 at, Barrier& full) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(full.address()), "l"(static_cast<uint64_t>(reuse))
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()),
+      "l"(static_cast<uint64_t>(Reuse::kUsual))
       : "memory");
 }
 
 // The same for a map of five dimensions whose box spans all but the last.
 __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int at, Barrier& full,
-                                         Reuse reuse = Reuse::kUsual) {
+                                         Reuse reuse) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {0, 0, 0, 0, %2}], [%3], %4;" ::"r"(target),
@@ -105,43 +105,18 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
       : "memory");
 }
 
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int4 at, Barrier& full,
-                                         Reuse reuse = Reuse::kUsual) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()),
-      "l"(static_cast<uint64_t>(reuse))
-      : "memory");
-}
-
 // Loads a box once for all the cluster's blocks in the bit mask `blocks`, each of which must expect it.
-__device__ __forceinline__ void multicast_box(uint32_t target, const CUtensorMap& map, int2 at, Barrier& full,
-                                              uint16_t blocks, Reuse reuse = Reuse::kUsual) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(full.address()), "h"(blocks), "l"(static_cast<uint64_t>(reuse))
-      : "memory");
-}
-
 __device__ __forceinline__ void multicast_box(uint32_t target, const CUtensorMap& map, int4 at, Barrier& full,
-                                              uint16_t blocks, Reuse reuse = Reuse::kUsual) {
+                                              uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(target),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()), "h"(blocks),
-      "l"(static_cast<uint64_t>(reuse))
+      "l"(static_cast<uint64_t>(Reuse::kUsual))
       : "memory");
 }
 
-// Brings a box into the L2 cache.
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int2 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(at.x), "r"(at.y)
-               : "memory");
-}
-
-// Likewise for a run of whole, aligned vectors.
+// Brings a run of whole, aligned vectors into the L2 cache.
 __device__ __forceinline__ void prefetch_bytes(const void* start, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
 }

@@ -121,7 +121,6 @@ __device__ __forceinline__ void pin(float (&values)[kCount]) {
                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kDownColumns}));        \
   }
 
-TW_MULTIPLY_TILES(8, 4, 5, 6)
 TW_MULTIPLY_TILES(16, 8, 9, 10)
 TW_MULTIPLY_TILES(32, 16, 17, 18)
 TW_MULTIPLY_TILES(48, 24, 25, 26)
