@@ -113,7 +113,7 @@ def test_the_work_of_a_shape():
     assert workloads.bytes_moved(call, call()) == 2 * (3 * 7 + 5 * 7 + 3 * 5)
     assert workloads.matrix_flops(product) == 2 * 3 * 5 * 7
     fused = workloads.Workload("rope_write_kv", "", {"rows": 3, "heads": (4, 2), "dim": 8}).call(_CPU)
-    assert workloads.bytes_moved(fused, fused()) == 2 * 2 * 3 * (4 + 2 + 2) * 8 + 4 * 3 * 8
+    assert workloads.bytes_moved(fused, fused()) == 2 * 2 * 3 * (4 + 2 + 2) * 8
     attention = workloads.Workload("attention", "", {"requests": [(3, 3), (1, 9)], "heads": (4, 2), "dim": 8})
     assert workloads.matrix_flops(attention) == 4 * (1 + 2 + 3 + 9) * 4 * 8
 

@@ -3,8 +3,9 @@ import signal
 
 import torch
 
-from truewarp.bench import operators, session, timing
+from truewarp.bench import operators, processes, session, timing
 from truewarp.bench.results import Ceilings
+from truewarp.errors import TruewarpError
 
 _work = session.work
 
@@ -35,4 +36,20 @@ def test_a_row_that_kills_its_process_loses_no_other(monkeypatch):
         ("gelu", "its process ended with status -9"),
         ("rope", "ValueError: no luck"),
         ("write_kv", ["torch"]),
+    ]
+
+
+def test_two_crashes_in_a_row_end_their_group_and_no_other(monkeypatch):
+    def stream(function, names, *others):
+        for name in names:
+            if name.startswith("linear"):
+                raise TruewarpError("it died")
+            yield name, "it ran"
+
+    monkeypatch.setattr(processes, "stream", stream)
+    cpu = torch.device("cpu")
+    jobs = session.choose_jobs(cpu, ["linear", "gelu 1"], None)
+    reasons = [row for _, row in session._measure_in_workers(jobs, cpu, None, Ceilings(1e10, 1e11))]
+    assert reasons == ["it died"] * 2 + ["not tried, after two crashes in a row"] * (len(jobs) - 3) + [
+        "it ran"
     ]

@@ -131,6 +131,8 @@ def _peer_rollout(model: Decoder, load: Load) -> tuple[float, float]:
 def measure(load: Load, device: torch.device, ceilings: Ceilings) -> Row:
     """Each side runs once, after a warm-up that compiles its kernels and captures its graphs."""
     with torch.cuda.device(device):
+        # Weights carved from an earlier cache's block would hide what the engine reserves.
+        _release_memory()
         model = _model(load.model, device)
         _release_memory()
         row = _our_rollout(model, load)

@@ -103,17 +103,27 @@ def work(names: list[str], device_name: str, model: str | None, ceilings: dict[s
 def _measure_in_workers(
     jobs: Sequence[Job], device: torch.device, model: str | None, ceilings: Ceilings
 ) -> Iterator[Outcome]:
-    """A row that kills its worker has failed, and a new worker goes on from the next."""
-    left = {job.name: job for job in jobs}
+    """A row that kills its worker has failed, and a new worker goes on from the next.
+
+    A worker takes seconds to start, so two such rows of one group in a row end that group.
+    """
+    left, last_fatal = {job.name: job for job in jobs}, None
     while left:
         try:
             for name, row in processes.stream(
                 work, list(left), str(device), model, dataclasses.asdict(ceilings)
             ):
+                last_fatal = None
                 yield left.pop(name), row if isinstance(row, str) else Row(**row)
         except TruewarpError as error:
-            if left:
-                yield left.pop(next(iter(left))), str(error)
+            if not left:
+                return
+            fatal = left.pop(next(iter(left)))
+            yield fatal, str(error)
+            if fatal.group == last_fatal:
+                for job in [job for job in left.values() if job.group == fatal.group]:
+                    yield left.pop(job.name), "not tried, after two crashes in a row"
+            last_fatal = fatal.group
 
 
 def measure(

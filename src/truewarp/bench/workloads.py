@@ -234,9 +234,8 @@ def bytes_moved(call: Call, outputs: Outputs) -> int:
         case "embedding":
             return 2 * written
         case "rope" | "write_kv" | "rope_write_kv":
-            heads = sum(call[name].nbytes for name in ("q", "k", "v") if name in call.arguments)
-            angles = call["cos_sin"][: len(call["k"])].nbytes if "cos_sin" in call.arguments else 0
-            return 2 * heads + angles
+            # The table of angles is shared among the calls, and may stay in cache.
+            return 2 * sum(call[name].nbytes for name in ("q", "k", "v") if name in call.arguments)
     return written + sum(value.nbytes for value in call.arguments.values() if isinstance(value, Tensor))
 
 

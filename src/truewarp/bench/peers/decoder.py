@@ -122,8 +122,8 @@ class FlashInferDecoder:
             # Without `out`, FlashInfer would first fill its result with zeros.
             return self._prefiller.run(q, cache, out=q.new_empty(q.shape))
 
-        hidden = self._forward(prompts.flatten(), inputs, attend)
-        self._sample(hidden[given - 1 :: given], inputs, rows)
+        hidden = self._forward(prompts.flatten(), inputs, attend, given)
+        self._sample(hidden, inputs, rows)
 
     def _prepare_decode(self, length: int) -> None:
         inputs = self._inputs
@@ -151,8 +151,11 @@ class FlashInferDecoder:
             step()
         return graph
 
-    def _forward(self, tokens: Tensor, inputs: _Inputs, attend: _Attend) -> Tensor:
-        """FlashInfer's norms, activation, attention and softmax overlap their launches by default."""
+    def _forward(self, tokens: Tensor, inputs: _Inputs, attend: _Attend, each: int = 1) -> Tensor:
+        """Return the hidden state of each request's last token, out of `each`.
+
+        FlashInfer's norms, activation, attention and softmax overlap their launches by default.
+        """
         model, config, kernels = self._model, self._model.config, flashinfer()
         eps, cos_sin, fields = config.norm_eps, model.rope_bits.view(torch.float32), inputs.device
         owners, positions = fields["owners"], fields["positions"]
@@ -169,7 +172,10 @@ class FlashInferDecoder:
             kernels.rmsnorm(k, layer.k_norm, eps, out=k)
             kernels.apply_rope_with_cos_sin_cache_inplace(positions, q, k, config.head_dim, cos_sin)
             kernels.append_paged_kv_cache(k, v, owners, positions, cache, *pages, LAYOUT)
-            x = functional.linear(attend(q, cache).flatten(1), layer.output)
+            x = attend(q, cache).flatten(1)
+            if each > 1 and layer is layers[-1]:
+                x, residual = x[each - 1 :: each].contiguous(), residual[each - 1 :: each].contiguous()
+            x = functional.linear(x, layer.output)
             kernels.fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
             x = functional.linear(kernels.silu_and_mul(functional.linear(x, layer.gate_up)), layer.down)
             kernels.fused_add_rmsnorm(x, residual, next_norm, eps)

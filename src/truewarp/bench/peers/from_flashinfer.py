@@ -4,13 +4,14 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import operator
 import os
+import pkgutil
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from truewarp.bench import processes
 from truewarp.bench.peers.from_torch import Peer, Writer, is_ragged
@@ -21,9 +22,10 @@ from truewarp.ops.verification.suite import Call
 LAYOUT = "HND"
 
 _ATTENTION = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32, 128, 128, 0, False, False, False)
+_XQA = (torch.bfloat16, torch.bfloat16, 16, 128)
 
 # The functions that compile FlashInfer's modules, with their arguments and the rows that they serve.
-# A rollout needs them all.
+# A rollout needs nearly all.
 _MODULES: dict[str, tuple[str, tuple[Any, ...], set[str]]] = {
     "norm": ("norm.get_norm_module", (), {"rms_norm", "add_rms_norm", "rope_write_kv", "host_time"}),
     "activation": ("activation.get_act_and_mul_module", ("silu",), {"gated_activation", "gated_linear"}),
@@ -31,6 +33,9 @@ _MODULES: dict[str, tuple[str, tuple[Any, ...], set[str]]] = {
     "page": ("page.get_page_module", (), {"write_kv", "rope_write_kv"}),
     "sampling": ("sampling.get_sampling_module", (), {"sample"}),
     "fa2": ("prefill.get_batch_prefill_module", ("fa2", *_ATTENTION), {"paged_attention"}),
+    "decode": ("decode.get_batch_decode_module", _ATTENTION[:-1], {"paged_attention"}),
+    "xqa 2": ("xqa.get_xqa_module", (*_XQA, 2, False, torch.bfloat16, 1), {"paged_attention"}),
+    "xqa 4": ("xqa.get_xqa_module", (*_XQA, 4, False, torch.bfloat16, 1), {"paged_attention"}),
     "fa3": ("prefill.get_batch_prefill_module", ("fa3", *_ATTENTION), {"attention", "paged_attention"}),
 }
 
@@ -46,7 +51,7 @@ def flashinfer() -> Any:
 
 def compile_module(name: str) -> None:
     path, arguments, _ = _MODULES[name]
-    operator.attrgetter(path)(flashinfer())(*arguments)
+    pkgutil.resolve_name(f"{flashinfer().__name__}.{path}")(*arguments)
 
 
 @contextlib.contextmanager
@@ -60,7 +65,7 @@ def compiling_ahead(groups: Collection[str], device: torch.device) -> Iterator[C
     if device.type != "cuda" or not importlib.util.find_spec("flashinfer"):
         wanted = []
     elif torch.cuda.get_device_capability(device)[0] != 9:
-        wanted = [name for name in wanted if name != "fa3"]
+        wanted = [name for name in wanted if not name.startswith(("fa3", "xqa"))]
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(processes.in_background(compile_module, name)) for name in wanted]
         yield lambda: [child.wait() for child in children]
@@ -143,7 +148,8 @@ def _sample_from_probs(call: Call) -> Run:
 
 
 @functools.cache
-def workspace(device: torch.device) -> Tensor:
+def workspace(device: torch.device, owner: str = "wrappers") -> Tensor:
+    """XQA keeps counters in its workspace, which must stay zero between calls, so it has one of its own."""
     return torch.zeros(512 << 20, dtype=torch.uint8, device=device)
 
 
@@ -157,7 +163,7 @@ def _attention(call: Call) -> Run:
 
 @functools.lru_cache(maxsize=1)
 def _paged_plan(
-    offsets: Tensor, lengths: Tensor, table: Tensor, sizes: tuple[int, ...], decoding: bool, split_keys: int
+    offsets: Tensor, lengths: Tensor, table: Tensor, sizes: tuple[int, ...], kernel: str, split_keys: int
 ) -> Any:
     """The copies of a call share one plan, as the layers of a model do."""
     page_size, device = sizes[-1], table.device
@@ -165,9 +171,9 @@ def _paged_plan(
     indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
     pages = table[torch.arange(table.shape[1], device=device) < counts[:, None]]
     layout = (indptr, pages, (lengths - 1) % page_size + 1, *sizes)
-    if decoding:
+    if kernel != "prefill":
         wrapper = flashinfer().BatchDecodeWithPagedKVCacheWrapper(
-            workspace(device), LAYOUT, use_tensor_cores=True
+            workspace(device), LAYOUT, use_tensor_cores=kernel == "tensor cores"
         )
         wrapper.plan(*layout, q_data_type=torch.bfloat16, fixed_split_size=split_keys // page_size or None)
     else:
@@ -176,14 +182,44 @@ def _paged_plan(
     return wrapper
 
 
-def _paged_attention(call: Call, split_keys: int = 0) -> Run:
-    q, (_, page_size, kv_heads, dim) = call["q"], call["k_cache"].shape
-    caches = tuple(call[name].transpose(1, 2).contiguous() for name in ("k_cache", "v_cache"))
+_RELAID = WeakIdKeyDictionary()
+
+
+def _caches(call: Call) -> tuple[Tensor, ...]:
+    """All its kernels share one copy in its layout, with no NaN in the unused slots."""
+    caches = call["k_cache"], call["v_cache"]
+    if caches[0] not in _RELAID:
+        _RELAID[caches[0]] = tuple(cache.transpose(1, 2).contiguous().nan_to_num_() for cache in caches)
+    return _RELAID[caches[0]]
+
+
+def _paged_attention(call: Call, kernel: str = "prefill", split_keys: int = 0) -> Run:
+    q, caches, (_, page_size, kv_heads, dim) = call["q"], _caches(call), call["k_cache"].shape
     requests = call["cu_seqlens_q"], call["kv_lengths"], call["page_table"]
-    sizes = q.shape[1], kv_heads, dim, page_size
-    wrapper = _paged_plan(*requests, sizes, call["max_seqlen_q"] == 1, split_keys)
+    wrapper = _paged_plan(*requests, (q.shape[1], kv_heads, dim, page_size), kernel, split_keys)
     # Without `out`, its prefill would first fill the result with zeros.
     return lambda: wrapper.run(q, caches, out=torch.empty_like(q))
+
+
+def _xqa(call: Call) -> Run:
+    q, keys = call["q"], call["max_seqlen_k"]
+    # It splits the keys by the table's width, so the table is cut to the longest request.
+    table = call["page_table"][:, : -(-keys // call["k_cache"].shape[1])].contiguous()
+    arguments = q, _caches(call), workspace(q.device, "xqa"), table, call["kv_lengths"].int(), keys
+    decode = flashinfer().decode.xqa_batch_decode_with_kv_cache
+    return functools.partial(decode, *arguments, bmm1_scale=q.shape[2] ** -0.5, kv_layout=LAYOUT)
+
+
+def _decoders(call: Call) -> list[Peer]:
+    found: list[Peer] = [
+        functools.partial(_paged_attention, kernel=kind) for kind in ("tensor cores", "cuda cores")
+    ]
+    # Left to itself the planner splits no request of a large batch, and the longest then ends last, alone.
+    if is_ragged(call):
+        found.append(functools.partial(_paged_attention, kernel="tensor cores", split_keys=2048))
+    if torch.cuda.get_device_capability(call.draw.device)[0] >= 9:
+        found.append(_xqa)
+    return found
 
 
 _PEERS: dict[str, Peer] = {
@@ -202,10 +238,9 @@ _PEERS: dict[str, Peer] = {
 
 def ways(call: Call) -> list[Peer]:
     name = call.suite.name
+    if name == "paged_attention" and call["max_seqlen_q"] == 1:
+        return _decoders(call)
     found = [_PEERS[name]] if name in _PEERS else []
     if name == "sample" and "top_p" not in call.arguments:
         found.append(_sample_from_logits)
-    # Left to itself the planner splits no request of a large batch, and the longest then ends last, alone.
-    if is_ragged(call):
-        found.append(functools.partial(_paged_attention, split_keys=2048))
     return found
