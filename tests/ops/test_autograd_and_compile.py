@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from truewarp import ops
 from truewarp.ops.verification.accuracy import exact
@@ -107,3 +109,21 @@ def test_inductor_compiles_a_decoder_step(device):
     compiled = _compiled(step, "inductor")
     for rows in (5, 11):  # The second size makes the batch dimension dynamic.
         assert difference(run(compiled, rows), run(step, rows)) is None
+
+
+def test_fake_tensor_mode_reaches_no_kernel(typical):
+    """Its outputs have no memory, even where the inputs have."""
+    call = typical.call()
+    real = call()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fake = call.invoke()
+    assert [(out.shape, out.dtype) for out in fake] == [(out.shape, out.dtype) for out in real]
+
+
+def test_make_fx_records_the_operator(typical):
+    call = typical.call()
+    expected = call()
+    fresh = call.fresh()
+    graph = make_fx(lambda: fresh.invoke())()
+    assert any("truewarp" in str(node.target) for node in graph.graph.nodes)
+    assert difference(graph(), expected) is None

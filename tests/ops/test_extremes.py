@@ -11,6 +11,7 @@ from truewarp import ops
 from truewarp.ops.verification.invariance import difference
 from truewarp.ops.verification.suite import Draw
 from truewarp.ops.verification.trials import suites
+from truewarp.ops.verification.views import misaligned
 
 _FAR = 2**31
 _ARENA = _FAR + 2**22
@@ -119,3 +120,15 @@ def test_nan_in_one_request_reaches_no_other(typical):
 def test_an_empty_sum_leaves_the_bias(device):
     call = suites()["linear"].call(Draw(device, torch.bfloat16), rows=3, n=16, k=0, bias=True)
     assert difference(call(), [call["bias"].expand(3, -1)]) is None
+
+
+@pytest.mark.parametrize("depth", [64, 192])
+def test_a_sum_of_negative_zeros_has_one_sign_on_every_path(device, depth):
+    """Kernels differ in whether a sum starts from zero, and in how many zeros pad its end."""
+    call = suites()["linear"].call(Draw(device, torch.bfloat16), rows=600, n=512, k=depth, fp32_out=True)
+    call = call.replace(x=torch.zeros_like(call["x"]), weight=-torch.ones_like(call["weight"]))
+    whole = call()
+    assert (whole[0] == 0).all()
+    for rows in (1, 20, 130):
+        for layout in (torch.clone, misaligned):
+            assert difference(call(x=layout(call["x"][:rows])), [whole[0][:rows]]) is None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -19,6 +20,11 @@ MAX_VOCABULARY = 1 << 21
 
 # A size that must match, or a name for one that is free. A leading "..." stands for any sizes.
 Shape = tuple[int | str, ...]
+
+
+def is_traced() -> bool:
+    """Whether torch must see each operator: under torch.compile, or a dispatch mode such as make_fx."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0
 
 
 def _fits(sizes: Sequence[int], shape: Shape) -> bool:
@@ -130,7 +136,7 @@ def per_row(
         tensor = torch.tensor(values, dtype=_setting_dtype(integer), device=device)
         check_tensor(name, tensor, rows, _NUMBERS)
         return tensor
-    if is_compiling():
+    if is_traced():
         # A registered operator's argument cannot be a number in one call and a tensor in the next.
         return torch.full(rows, value, dtype=_setting_dtype(integer), device=device)  # type: ignore[arg-type]
     return value

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
+from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from truewarp.ops import native
-from truewarp.ops.checks import FLOATS
+from truewarp.ops.checks import FLOATS, is_traced
 
 _LIBRARY = torch.library.Library("truewarp", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -35,7 +36,7 @@ def is_plain_call(x: Any, weight: Any) -> bool:
     return (
         type(x) in _PLAIN_TYPES
         and type(weight) in _PLAIN_TYPES
-        and not (is_dynamo_compiling() or _reference_forced)
+        and not (is_dynamo_compiling() or _reference_forced or _len_torch_dispatch_stack())
         and not ((x.requires_grad or weight.requires_grad) and is_grad_enabled())
     )
 
@@ -107,7 +108,7 @@ class Operator:
                 # Dynamo refuses an autograd function that gets one tensor twice, as self-attention's offsets.
                 inputs = [value.view_as(value) if isinstance(value, Tensor) else value for value in inputs]
             return _WithGradients.apply(self, outputs, *inputs)
-        if is_compiling():
+        if is_traced():
             self.opaque(*inputs, *outputs)
             return outputs
         # Eager calls skip torch's dispatcher, which costs as much as a small kernel.
@@ -190,7 +191,7 @@ class _WithGradients(torch.autograd.Function):
         ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
         ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
         outputs = tuple(None if template is None else torch.empty_like(template) for template in templates)
-        (operator.opaque if is_compiling() else operator.run)(*inputs, *outputs)
+        (operator.opaque if is_traced() else operator.run)(*inputs, *outputs)
         return outputs
 
     @staticmethod
@@ -199,7 +200,7 @@ class _WithGradients(torch.autograd.Function):
         saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
         inputs = [constant if tensor is None else tensor for tensor, constant in saved]
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        gradients = ctx.operator.opaque_gradients if is_compiling() else ctx.operator.gradients
+        gradients = ctx.operator.opaque_gradients if is_traced() else ctx.operator.gradients
         found = dict(zip(wanted, gradients(*inputs, list(upstream), wanted), strict=True))
         return None, None, *[found.get(index) for index in range(len(inputs))]
 

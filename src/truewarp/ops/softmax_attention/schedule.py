@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
         return min(self.requests, self.tokens) * self.kv_heads
 
     def most_parts(self) -> int:
-        """As many as a request can have segments, if the workspace holds them. Any number is right."""
+        """Enough for either kernel's segments, if the workspace holds them. Any number is right."""
         part_bytes = self.tokens * self.kv_heads * self.group * self.record * 4
         segments = min(ceil_div(self.keys, 256), ceil_div(self.keys, 1024) + 2)
         return max(min(segments, WORKSPACE_LIMIT // part_bytes), 1)

@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_in_slices(const Product& product, Corner c
       }
       // At any width, the swizzle flips a vector's place in its row by the number of its 128-byte line.
       const uint32_t offset = lane % kWarpRows * kRowBytes + (part + lane / kWarpRows * 8) * sizeof(T);
-      hopper::store_matrices(slice + (offset ^ offset / hopper::kSwizzleBytes * 16 % kRowBytes), words);
+      hopper::store_matrices(slice + (offset ^ (offset / hopper::kSwizzleBytes * 16 % kRowBytes)), words);
     }
     hopper::publish_shared_memory();
     __syncwarp();

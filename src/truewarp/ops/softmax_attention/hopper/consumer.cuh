@@ -178,6 +178,13 @@ class Consumer {
     release(kValues);
   }
 
+  // Which of this lane's columns, two of every 8, lie past a tile's first `seen`. As bits, seven of their
+  // predicates cost one instruction.
+  __device__ uint32_t hidden_columns(int seen) const {
+    const int ahead = max(seen - lane_ % 4 * 2, 0), visible = ahead / 8 * 2 + min(ahead % 8, 2);
+    return __funnelshift_lc(0, ~0u, visible);  // Unlike <<, it may shift by 32 or more.
+  }
+
   __device__ void take_scores(const Work& work, int tile, bool is_masked) {
     release(kKeys);
     pin(scores_);
@@ -185,9 +192,7 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const int seen = keys_seen(problem_, work, request_row(work, 8 * row + lane_ / 4));
-      // A lane has two of every 8 columns. As bits, seven of their predicates cost one instruction.
-      const int ahead = max(seen - tile * kTileKeys - lane_ % 4 * 2, 0);
-      const uint32_t hidden = __funnelshift_lc(0, ~0u, ahead / 8 * 2 + min(ahead % 8, 2));
+      const uint32_t hidden = hidden_columns(seen - tile * kTileKeys);
 #pragma unroll
       for (int i = 0; i < kLaneKeys; ++i) {
         if (hidden & 1u << i) scores_[accumulator(row, i)] = -INFINITY;

@@ -39,7 +39,7 @@ __device__ __forceinline__ void join_head(const Problem& problem, int token, int
                             round_pair<T>(finish.output(values.z), finish.output(values.w))};
   const Row<uint16_t> out = problem.out.row(problem.out.offset(0, token, head), problem.dim);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) out[channel + i] = pairs[i / 2] >> i % 2 * 16;
+  for (int i = 0; i < 4; ++i) out[channel + i] = pairs[i / 2] >> (i % 2 * 16);
   if (problem.lse && channel == 0)
     problem.lse[int64_t{token} * problem.heads() + head] = finish.log_sum_exp();
 }

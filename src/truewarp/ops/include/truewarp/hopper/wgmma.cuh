@@ -12,7 +12,7 @@
 
 namespace truewarp::hopper {
 
-constexpr int kMmaRows = 64, kMmaDepth = 16;
+constexpr int kMmaDepth = 16;
 
 // Describes a swizzled tile (see copies.cuh) from the shared `address` on. If the sum runs along its rows,
 // the next step of 16 is 32 bytes on. If it runs down its columns, the next step is 16 rows on, and
