@@ -28,13 +28,13 @@ test-toolchains: $(SETUP)
 	TRUEWARP_TEST_TOOLCHAINS="$(TOOLCHAINS)" "$(PYTHON)" -m pytest -m toolchains $(PYTEST_ARGS)
 
 # Needs a GPU and the CUDA toolkit's compute-sanitizer. Without torch's caching, a stray access leaves its
-# allocation and shows.
+# allocation and shows. CASES="'linear-*'" narrows it.
 sanitize: $(SETUP)
 	"$(PYTHON)" -m truewarp build
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --target-processes application-only --kernel-name 'regex=truewarp|^(linear|attention|join)_kernel' \
-	    "$(PYTHON)" -m truewarp verify --small $(VERIFY_ARGS) || exit; \
+	    "$(PYTHON)" tests/ops/small_cases.py $(CASES) || exit; \
 	done
 
 lint: $(SETUP)

@@ -24,7 +24,6 @@ _FAILURES_SHOWN = 4
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--op", action="append", metavar="NAME", help="only this operator; may be repeated")
-    parser.add_argument("--small", action="store_true", help="only the cases that suit compute-sanitizer")
     parser.add_argument("--json", action="store_true", help="print every case's outcome as JSON")
 
 
@@ -84,7 +83,6 @@ def run(arguments: argparse.Namespace) -> int:
     trials.require_kernels(device)
 
     chosen = [trial for trial in trials.trials(device) if trial.suite.name in names]
-    chosen = [trial for trial in chosen if trial.case.small or not arguments.small]
     errors = console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
