@@ -1,10 +1,11 @@
 """Takes a checked call to its kernel: directly, or by way of autograd or torch.compile."""
 
 import contextlib
+import dataclasses
 import functools
 import pkgutil
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from truewarp.ops.checks import FLOATS, is_traced
 
 _LIBRARY = torch.library.Library("truewarp", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_resolve = functools.cache(pkgutil.resolve_name)
 _reference_forced = False
 
 
@@ -41,6 +43,29 @@ def is_plain_call(x: Any, weight: Any) -> bool:
     )
 
 
+Gradients = Mapping[str, Tensor | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """An operator's own way to its gradients, on the types of device in `devices`.
+
+    `function`, which may be given as an import path, is called without autocast as
+    `function(*inputs, *outputs, upstream, wanted)`. The outputs are there only if it `needs_outputs`.
+    `upstream` has a gradient for each output, with any strides, or None where there is none. `wanted` is
+    the set of the names of the inputs that need gradients, and the result maps at least those names to them.
+    A result of None leaves the call to the reference's derivative.
+
+    `saves` takes the inputs and outputs, and returns inputs of the same shapes that give the same gradients
+    and hold less memory.
+    """
+
+    function: Callable[..., Gradients | None] | str
+    devices: Sequence[str] = ("cuda",)
+    needs_outputs: bool = False
+    saves: Callable[..., Sequence[Any]] | None = None
+
+
 class Operator:
     """One computation, with its reference and a kernel for each class of device.
 
@@ -56,6 +81,8 @@ class Operator:
     `attempt` names a native function that checks its own arguments, and returns whether it ran. Once the
     kernel has been found for a device, it is in `attempts` for the public function to try first.
 
+    Gradients come from `backward` where it applies, and otherwise from differentiating the reference.
+
     `inputs` and `outputs` are written as in a torch schema. An optional output that is None is skipped.
     """
 
@@ -70,11 +97,13 @@ class Operator:
         hopper: str | None = None,
         parts: Callable[..., None] | None = None,
         attempt: str | None = None,
+        backward: Backward | None = None,
         differentiable: bool = True,
         in_place: bool = False,
     ) -> None:
         self.name = name
         self.reference = reference
+        self.backward = backward
         self.differentiable = differentiable
         self.attempts: dict[torch.device, Callable[..., bool]] = {}
         self._attempt = attempt
@@ -82,7 +111,8 @@ class Operator:
         self._hopper = hopper
         self._parts = parts
         self._in_place = in_place
-        self._input_count = inputs.count(",") + 1
+        self._input_names = [declaration.split()[-1] for declaration in inputs.split(",")]
+        self._input_count = len(self._input_names)
         self._kernels: dict[torch.device, Callable[..., None]] = {}
 
         mutable = ", ".join(
@@ -92,8 +122,8 @@ class Operator:
         self.opaque = _register(name, f"({inputs}, {mutable}) -> ()", self.run, lambda *_: None)
         self.opaque_gradients = _register(
             f"{name}_gradients",
-            f"({inputs}, Tensor?[] upstream, int[] wanted) -> Tensor[]",
-            self.gradients,
+            f"({inputs}, Tensor?[] outputs, Tensor?[] upstream, int[] wanted) -> Tensor[]",
+            self._separate_gradients,
             lambda *arguments: [
                 arguments[index].new_empty(arguments[index].shape) for index in arguments[-1]
             ],
@@ -167,42 +197,82 @@ class Operator:
                 output.copy_(value)
 
     def gradients(self, *arguments: Any) -> list[Tensor]:
-        """Differentiate the reference. Takes the inputs, the outputs' gradients and the inputs' indices."""
-        *inputs, upstream, wanted = arguments
+        """Takes the inputs, and lists of saved outputs, upstream gradients and wanted inputs' indices."""
+        *inputs, outputs, upstream, wanted = arguments
+        device = inputs[0].device
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                return self.gradients(*arguments)
+        if backward := self._find_backward(device):
+            names = [self._input_names[index] for index in wanted]
+            if (found := backward(*inputs, *outputs, upstream, set(names))) is not None:
+                return [found[name] for name in names]
+        return self._differentiate_reference(inputs, upstream, wanted)
 
+    def _find_backward(self, device: torch.device) -> Callable[..., Any] | None:
+        if self.backward is None or device.type not in self.backward.devices or _reference_forced:
+            return None
+        if device not in self._kernels and native.library(device) is None:
+            return None
+        function = self.backward.function
+        return _resolve(function) if isinstance(function, str) else function
+
+    def _separate_gradients(self, *arguments: Any) -> list[Tensor]:
+        """A registered operator's results may alias neither its arguments nor each other, as a sum's do."""
+        taken = {given.untyped_storage().data_ptr() for given in arguments[-2] if given is not None}
+        separate = []
+        for gradient in self.gradients(*arguments):
+            memory = gradient.untyped_storage().data_ptr()
+            fits = memory not in taken and gradient.is_contiguous() and not gradient.storage_offset()
+            separate.append(gradient if fits else gradient.clone(memory_format=torch.contiguous_format))
+            taken.add(memory)
+        return separate
+
+    def _differentiate_reference(
+        self, inputs: Sequence[Any], upstream: Sequence[Tensor | None], wanted: Sequence[int]
+    ) -> list[Tensor]:
         def forward(*varied: Tensor) -> list[Tensor]:
             replaced = dict(zip(wanted, varied, strict=True))
             values = _as_tuple(self.reference(*(replaced.get(i, value) for i, value in enumerate(inputs))))
             return [value for value, gradient in zip(values, upstream, strict=True) if gradient is not None]
 
-        with torch.autocast(inputs[0].device.type, enabled=False):
-            pull_back = torch.func.vjp(forward, *(inputs[index] for index in wanted))[1]
-            found = pull_back([gradient for gradient in upstream if gradient is not None])
-        # A registered operator's results may not alias each other, as both gradients of a sum would.
-        return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+        pull_back = torch.func.vjp(forward, *(inputs[index] for index in wanted))[1]
+        return list(pull_back([gradient for gradient in upstream if gradient is not None]))
 
 
 class _WithGradients(torch.autograd.Function):
-    """The kernel going forward, and the reference's derivative going back."""
+    """The kernel going forward, and `Operator.gradients` going back."""
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, templates: Sequence[Any], *inputs: Any) -> tuple[Any, ...]:
-        ctx.operator = operator
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
         outputs = tuple(None if template is None else torch.empty_like(template) for template in templates)
         (operator.opaque if is_traced() else operator.run)(*inputs, *outputs)
+        backward = operator.backward
+        kept = backward.saves(*inputs, *outputs) if backward is not None and backward.saves else inputs
+        ctx.operator = operator
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in kept]
+        ctx.save_for_backward(
+            *[value if isinstance(value, Tensor) else None for value in kept],
+            *(outputs if backward is not None and backward.needs_outputs else ()),
+        )
+        if not is_compiling():  # Dynamo cannot trace this, and gives an unused output a gradient of zeros.
+            ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        inputs = [constant if tensor is None else tensor for tensor, constant in saved]
+        saved, count = ctx.saved_tensors, len(ctx.constants)
+        if all(gradient is None for gradient in upstream):
+            return (None,) * (2 + count)
+        kept = zip(saved[:count], ctx.constants, strict=True)
+        inputs = [constant if tensor is None else tensor for tensor, constant in kept]
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
         gradients = ctx.operator.opaque_gradients if is_traced() else ctx.operator.gradients
-        found = dict(zip(wanted, gradients(*inputs, list(upstream), wanted), strict=True))
-        return None, None, *[found.get(index) for index in range(len(inputs))]
+        found = dict(
+            zip(wanted, gradients(*inputs, list(saved[count:]), list(upstream), wanted), strict=True)
+        )
+        return None, None, *[found.get(index) for index in range(count)]
 
 
 def _register(name: str, signature: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
