@@ -180,9 +180,9 @@ def interrupt_at(line_count):
     return trace
 
 
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_ctrl_c_at_any_line_of_generate_loses_nothing(steps_in_flight):
-    model, short = tiny_decoder(layers=1), Sampling(max_tokens=3, seed=0)
+@pytest.mark.parametrize(("steps_in_flight", "n"), [(1, 1), (2, 2)])
+def test_ctrl_c_at_any_line_of_generate_loses_nothing(steps_in_flight, n):
+    model, short = tiny_decoder(layers=1), Sampling(max_tokens=3, seed=0, n=n)
     expected = Engine(model).generate(PROMPTS, short)
     for line_count in itertools.count():
         # Few enough pages for a preemption, so that every path of the scheduler is interrupted.
@@ -200,7 +200,7 @@ def test_ctrl_c_at_any_line_of_generate_loses_nothing(steps_in_flight):
             sys.settrace(tracer)
         assert engine.pending == 1
         assert [request for _ in range(6) for request in engine.step()] == [earlier]
-        assert earlier.completions == expected[:1]
+        assert earlier.completions == expected[:n]
         assert (engine.pending, engine._scheduler.pool.free) == (0, 11)
     assert line_count > 200
     assert engine._scheduler.preemptions

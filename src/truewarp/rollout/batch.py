@@ -57,6 +57,9 @@ class PageTable:
             pages += samples[row].pages[start:stop]
         edits = np.array((entries, pages), np.int32)
         self.host.put(*edits)
+        if edits.size > len(self._edits.tensor):
+            # Only a page that several rows share is entered more than once.
+            self._edits = Staging(self.tensor.new_empty(2 * edits.size))
         self._edits.upload(edits.ravel())
         sent_entries, sent_pages = self._edits.tensor[: edits.size].view(edits.shape)
         self.tensor.view(-1).index_put_((sent_entries,), sent_pages)

@@ -152,6 +152,15 @@ class Engine:
                 self._complete([Request([0] * length, Sampling(max_tokens=2, ignore_eos=True))])
         self._runner.capture_graphs()
 
+    def release_memory(self) -> None:
+        """Free the KV cache and the graphs, for a training step to use. The next step takes them back.
+
+        Pending requests are prefilled again then.
+        """
+        with self._recovering():
+            self._rebuild()
+            self._runner.release_memory()
+
     def _request(self, prompt: Prompt, sampling: object, name: str) -> Request:
         if sampling is None:
             sampling = Sampling()

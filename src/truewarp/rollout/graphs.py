@@ -54,13 +54,16 @@ class Graphs:
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._addresses: list[int] = []
 
+    def drop(self) -> None:
+        self._graphs.clear()
+
     def drop_if_stale(self) -> bool:
         """Forget the graphs if a tensor of the model has moved, and tell whether none is left.
 
         A graph sees updates in place, but would go on reading storage that has been replaced.
         """
         if (addresses := _addresses(self._model)) != self._addresses:
-            self._graphs.clear()
+            self.drop()
             self._addresses = addresses
         return not self._graphs
 

@@ -29,9 +29,9 @@ class Runner:
         max_tokens = min(prefill_chunk + max_batch, min(pages, max_batch * table_pages) * page_size)
         self._graph_shapes = [shapes for shapes in graph_shapes(max_tokens, max_batch) if shapes]
         max_tokens = max(max_tokens, *(shapes[0].tokens for shapes in self._graph_shapes))
+        self._pages, self._page_size = pages, page_size
         with self._scope():
-            self.cache = allocate_cache(model, pages, page_size)
-            self._layer_caches = [(keys, values) for keys, values in self.cache]
+            self._allocate_cache()
             page_table = PageTable(max_batch, table_pages, pages, device)
             self._batch = Batch(max_tokens, max_batch, page_size, page_table)
             self.draws = Draws(model.config.vocab_size, max_batch, device)
@@ -42,6 +42,8 @@ class Runner:
         """Steps are launched in this context, and the model must not change in it. None outlasts it."""
         with self._scope():
             try:
+                if not self._layer_caches:
+                    self._allocate_cache()
                 if self.graphs and self.graphs.drop_if_stale():
                     # Smaller graphs then reuse this memory. Growing ones would each add their own.
                     self._run_on_padding(shapes[0] for shapes in self._graph_shapes)
@@ -69,6 +71,19 @@ class Runner:
     def capture_graphs(self) -> None:
         with self.running():
             self._run_on_padding(shape for shapes in self._graph_shapes for shape in shapes)
+
+    def release_memory(self) -> None:
+        """Free the cache, and the graphs that hold its address. `running` makes both again."""
+        if self.graphs:
+            self.graphs.drop()
+        self._layer_caches, self.cache = [], self.cache.new_empty(0)
+        if self._device.type == "cuda":
+            # Until then, torch lends a dead graph's memory to nothing else.
+            torch.cuda.empty_cache()
+
+    def _allocate_cache(self) -> None:
+        self.cache: Tensor = allocate_cache(self._model, self._pages, self._page_size)
+        self._layer_caches: list[tuple[Tensor, Tensor]] = [(keys, values) for keys, values in self.cache]
 
     def _run_on_padding(self, shapes: Iterable[Shape]) -> None:
         if self.graphs:

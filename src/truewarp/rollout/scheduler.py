@@ -1,6 +1,7 @@
 """Which tokens run in the next step. No choice made here can change a result, only when it arrives."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from truewarp.rollout.pages import PagePool
 from truewarp.rollout.request import Sample
@@ -47,7 +48,7 @@ class Scheduler:
                 schedule[sample] = min(len(sample.tokens) - sample.cached, budget)
                 budget -= schedule[sample]
         while budget and (admitted := self._admit()):
-            schedule[admitted] = min(len(admitted.tokens), budget)
+            schedule[admitted] = min(len(admitted.tokens) - admitted.cached, budget)
             budget -= schedule[admitted]
         return schedule
 
@@ -70,9 +71,24 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.max_batch:
             return None
         sample = next(iter(self.waiting))
+        shared = self._prompt_pages(sample)
         # Pages for the whole prompt are taken at once, so a prefill never starts that cannot finish.
-        if not self.pool.grow(sample.pages, len(sample.tokens)):
+        if not self.pool.grow(sample.pages, len(sample.tokens), shared):
             return None
+        sample.cached = len(shared) * self.pool.page_size
         del self.waiting[sample]
         self.running[sample] = None
         return sample
+
+    def _prompt_pages(self, sample: Sample) -> Sequence[int]:
+        """Return the pages that the oldest waiting sample can share with a running one of its request.
+
+        They are filled in time. A sample is admitted only once every running one has all its tokens
+        scheduled, and each layer caches a step's keys before any of its queries reads them.
+        """
+        # A request's samples are of consecutive age, so if any of them runs, the youngest running one does.
+        sibling = next(reversed(self.running), None)
+        if sibling is None or sibling.request is not sample.request:
+            return ()
+        # Each sample runs the prompt's last token itself, for its logits, and so writes to that page.
+        return sibling.pages[: (len(sample.completion.prompt_tokens) - 1) // self.pool.page_size]
