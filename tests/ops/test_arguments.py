@@ -86,8 +86,8 @@ def test_leading_dimensions_are_only_more_rows(typical):
 @pytest.mark.trials(
     where=lambda trial: (
         trial.suite.writes
-        or trial.suite.name
-        in ("embedding", "rope", "attention", "paged_attention", "sample", "token_logprobs")
+        or trial.suite.name in ("embedding", "rope", "attention", "paged_attention", "sample")
+        or trial.suite.name.endswith("logprobs")
     )
 )
 def test_int32_and_int64_indices_agree(typical):

@@ -14,6 +14,7 @@ _INDEX = {
     "write_kv": "slots",
     "rope_write_kv": "slots",
     "token_logprobs": "tokens",
+    "linear_logprobs": "tokens",
     "sample": "positions",
     "paged_attention": "page_table",
 }

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.trials(where=lambda trial: trial.device.type == "cpu")
 _PER_ROW = {
     "sample": ("seeds", "positions", "temperature", "top_k", "top_p", "min_p"),
     "token_logprobs": ("temperature",),
+    "linear_logprobs": ("temperature",),
 }
 
 
@@ -145,6 +146,10 @@ def _shorter(dimension):
         ("sample", "seeds", lambda seeds: [2**63] * len(seeds)),
         ("token_logprobs", "tokens", _shorter(0)),
         ("token_logprobs", "temperature", torch.inf),
+        ("linear_logprobs", "weight", _shorter(1)),
+        ("linear_logprobs", "weight", lambda weight: weight[:0]),
+        ("linear_logprobs", "tokens", _shorter(0)),
+        ("linear_logprobs", "temperature", -0.5),
     ],
 )
 def test_a_wrong_size_or_setting_is_named(operator, name, value):

@@ -7,7 +7,7 @@ cases that tests, `truewarp verify` and `truewarp bench` share.
 from truewarp.ops.activation import gated_activation, gelu
 from truewarp.ops.gemm import gated_linear, linear
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
-from truewarp.ops.logprobs import token_logprobs
+from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
 from truewarp.ops.rotary import rope, rope_table
@@ -22,6 +22,7 @@ __all__ = [
     "gated_linear",
     "gelu",
     "linear",
+    "linear_logprobs",
     "paged_attention",
     "rms_norm",
     "rope",

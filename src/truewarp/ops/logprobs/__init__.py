@@ -7,16 +7,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truewarp.ops.checks import INDICES, check_logits, check_tensor, per_row, result
+from truewarp.ops.checks import (
+    FLOATS,
+    INDICES,
+    MAX_VOCABULARY,
+    check_like,
+    check_logits,
+    check_tensor,
+    per_row,
+    result,
+)
 from truewarp.ops.dispatch import Operator
-from truewarp.ops.logprobs import reference
+from truewarp.ops.gemm import linear
+from truewarp.ops.logprobs import reference, tiles
+
+_OUTPUTS = "Tensor out, Tensor? entropy"
+
+
+@torch.no_grad()
+def _linear_logprobs_in_chunks(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor | float, *outputs: Tensor | None
+) -> None:
+    hidden = hidden.reshape(tokens.numel(), hidden.shape[-1])
+    # The outputs' own strides may not let their rows be flattened.
+    dense = [None if each is None else each.new_empty(each.shape) for each in outputs]
+    by_row = [
+        each.reshape(len(hidden), *each.shape[tokens.dim() :]) if isinstance(each, Tensor) else each
+        for each in (tokens, temperature, *dense)
+    ]
+    for rows in tiles.forward_chunks(len(hidden), len(weight), hidden.device):
+        chunk = [each[rows] if isinstance(each, Tensor) else each for each in by_row]
+        _TOKEN_LOGPROBS.run(linear(hidden[rows], weight, out_dtype=torch.float32), *chunk)
+    for output, values in zip(outputs, dense, strict=True):
+        if output is not None and values is not None:
+            output.copy_(values)
+
 
 _TOKEN_LOGPROBS = Operator(
     "token_logprobs",
     inputs="Tensor logits, Tensor tokens, Tensor temperature",
-    outputs="Tensor out, Tensor? entropy",
+    outputs=_OUTPUTS,
     reference=reference.token_logprobs,
 )
+_LINEAR_LOGPROBS = Operator(
+    "linear_logprobs",
+    inputs="Tensor hidden, Tensor weight, Tensor tokens, Tensor temperature",
+    outputs=_OUTPUTS,
+    reference=reference.linear_logprobs,
+    parts=_linear_logprobs_in_chunks,
+)
+
+
+def _score(
+    operator: Operator, operands: Sequence[Tensor], tokens: Any, temperature: Any, entropy: bool, out: Any
+) -> Any:
+    """Check what both operators share, and call one. The first of `operands` has a row for each token."""
+    rows, device = operands[0].shape[:-1], operands[0].device
+    check_tensor("tokens", tokens, rows, INDICES, device)
+    inputs = (*operands, tokens, per_row("temperature", temperature, rows, device, 0, math.inf))
+    outputs = (
+        result(out, rows, torch.float32, device),
+        result(None, rows, torch.float32, device) if entropy else None,
+    )
+    outputs = operator(inputs, outputs, callers_out=out is not None)
+    return outputs[:2] if entropy else outputs[0]
 
 
 def token_logprobs(
@@ -30,14 +84,29 @@ def token_logprobs(
     """Return `log_softmax(logits / temperature)` at `tokens`: fp32 [...] from logits [..., vocabulary].
 
     `temperature` is one number or one for each row; 0, which is greedy when sampling, counts as 1. A
-    negative token gives 0, and one past the vocabulary NaN. `return_entropy` adds each row's entropy in
-    nats. The vocabulary is summed in fixed segments, and no log-softmax is ever stored.
+    negative token gives 0, and one past the vocabulary NaN; neither has a gradient. `return_entropy` adds
+    each row's entropy in nats, whatever its token. The vocabulary is summed in fixed segments, and no
+    log-softmax is ever stored.
     """
     check_logits(logits, ("...", "vocabulary"))
-    rows, device = logits.shape[:-1], logits.device
-    check_tensor("tokens", tokens, rows, INDICES, device)
-    inputs = (logits, tokens, per_row("temperature", temperature, rows, device, 0, math.inf))
-    entropy = logits.new_empty(rows, dtype=torch.float32) if return_entropy else None
-    outputs = (result(out, rows, torch.float32, device), entropy)
-    outputs = _TOKEN_LOGPROBS(inputs, outputs, callers_out=out is not None)
-    return outputs if return_entropy else outputs[0]
+    return _score(_TOKEN_LOGPROBS, (logits,), tokens, temperature, return_entropy, out)
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    *,
+    temperature: Tensor | Sequence[float] | float = 1.0,
+    return_entropy: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """Return `token_logprobs(linear(hidden, weight, out_dtype=torch.float32), tokens, ...)`, bit for bit.
+
+    `hidden` is [..., K] and `weight` [vocabulary, K]. The logits exist only a bounded piece at a time.
+    """
+    check_tensor("hidden", hidden, ("...", "K"), FLOATS)
+    check_like("weight", weight, ("vocabulary", hidden.shape[-1]), hidden)
+    if not 1 <= weight.shape[0] <= MAX_VOCABULARY:
+        raise ValueError(f"weight must have 1 to {MAX_VOCABULARY} rows, not {weight.shape[0]}")
+    return _score(_LINEAR_LOGPROBS, (hidden, weight), tokens, temperature, return_entropy, out)

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from truewarp.ops.gemm.reference import linear
 from truewarp.ops.precision import widen
 
 
@@ -12,3 +13,9 @@ def token_logprobs(logits: Tensor, tokens: Tensor, temperature: Tensor | float) 
     chosen = logprobs.gather(-1, tokens.long().clamp(0, vocabulary - 1)[..., None])[..., 0]
     entropy = -(logprobs.exp() * logprobs.masked_fill(logprobs == -torch.inf, 0)).sum(-1)
     return chosen.masked_fill(tokens < 0, 0).masked_fill(tokens >= vocabulary, torch.nan), entropy
+
+
+def linear_logprobs(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor | float
+) -> tuple[Tensor, ...]:
+    return token_logprobs(linear(hidden, weight, None, fp32_out=True), tokens, temperature)
