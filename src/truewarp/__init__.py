@@ -5,13 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from truewarp import ops
-    from truewarp.models import load_model
+    from truewarp.models import load_model, patch
     from truewarp.rollout import Engine, Sampling
 
-__all__ = ["Engine", "Sampling", "load_model", "ops"]
+__all__ = ["Engine", "Sampling", "load_model", "ops", "patch"]
 
 # Resolved on first use, because the build backend imports this package where there is no torch.
-_HOMES = {"Engine": "truewarp.rollout", "Sampling": "truewarp.rollout", "load_model": "truewarp.models"}
+_HOMES = {
+    "Engine": "truewarp.rollout",
+    "Sampling": "truewarp.rollout",
+    "load_model": "truewarp.models",
+    "patch": "truewarp.models",
+}
 
 
 def __getattr__(name: str) -> Any:

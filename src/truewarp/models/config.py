@@ -7,7 +7,7 @@ from typing import Any
 from truewarp import ops
 from truewarp.errors import InputError
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Options that would change the maths if they were set, and that the decoder does not implement.
@@ -57,8 +57,8 @@ class DecoderConfig:
 
 def check_model_type(model_type: object) -> None:
     """Refuse a family of models that the decoder does not implement."""
-    if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
-        raise _unsupported("model_type", model_type, ", ".join(_ARCHITECTURES))
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        raise _unsupported("model_type", model_type, ", ".join(ARCHITECTURES))
 
 
 def from_transformers(source: Any) -> DecoderConfig:
@@ -102,7 +102,7 @@ def from_transformers(source: Any) -> DecoderConfig:
 
 
 def _check_options(source: Any) -> None:
-    architecture = _ARCHITECTURES[source.model_type]
+    architecture = ARCHITECTURES[source.model_type]
     if source.architectures and architecture not in source.architectures:
         raise _unsupported("architectures", source.architectures, architecture)
     if source.hidden_act not in ACTIVATIONS:

@@ -1,6 +1,7 @@
 """A Llama-style decoder on packed tokens. Training and rollout share its one forward."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -56,21 +57,29 @@ class Layer(nn.Module):
         self, x: Tensor, residual: Tensor | None, attend: Attend, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return the MLP's output and the residual stream. The next norm adds them as it reads them."""
-        config, eps = self.config, self.config.norm_eps
+        eps = self.config.norm_eps
         if residual is None:
             x, residual = ops.rms_norm(x, self.attention_norm, eps), x
         else:
             x, residual = ops.add_rms_norm(x, residual, self.attention_norm, eps)
-        heads = torch.unflatten(ops.linear(x, self.qkv, self.qkv_bias), 1, (-1, config.head_dim))
-        q, k, v = heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), dim=1)
-        x = attend(self, q, k, v).flatten(1)
+        x = attend(self, *self.project_qkv(x)).flatten(1)
         if wanted is not None:
             x, residual = ops.embedding(wanted, x), ops.embedding(wanted, residual)
-        x = ops.linear(x, self.output, self.output_bias)
+        x, residual = ops.add_rms_norm(self.project_output(x), residual, self.mlp_norm, eps)
+        return self.feed_forward(x), residual
 
-        x, residual = ops.add_rms_norm(x, residual, self.mlp_norm, eps)
-        x = ops.gated_linear(x, self.gate_up, self.gate_up_bias, kind=config.activation)
-        return ops.linear(x, self.down, self.down_bias), residual
+    def project_qkv(self, x: Tensor) -> Sequence[Tensor]:
+        """Return queries, keys and values, each [T, heads, dim]."""
+        config = self.config
+        heads = torch.unflatten(ops.linear(x, self.qkv, self.qkv_bias), 1, (-1, config.head_dim))
+        return heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), dim=1)
+
+    def project_output(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.output, self.output_bias)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        x = ops.gated_linear(x, self.gate_up, self.gate_up_bias, kind=self.config.activation)
+        return ops.linear(x, self.down, self.down_bias)
 
 
 class Decoder(nn.Module):
@@ -110,9 +119,23 @@ class Decoder(nn.Module):
     def cos_sin(self) -> Tensor:
         return self.rope_bits.view(torch.float32)
 
+    def frozen(self) -> AbstractContextManager[None]:
+        """Return the context of an engine's steps, in which the weights do not change."""
+        return nullcontext()
+
+    def graph_constants(self) -> list[Any]:
+        """Return what a captured forward depends on, besides the addresses of parameters and buffers."""
+        return []
+
+    def release(self) -> None:
+        """Free any memory that `frozen` has taken."""
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return ops.embedding(tokens, self.embedding)
+
     def forward(self, tokens: Tensor, attend: Attend, *, wanted: Tensor | None = None) -> Tensor:
         """Return the final hidden states [T, hidden] of packed `tokens` [T], or only their rows `wanted`."""
-        x, residual = ops.embedding(tokens, self.embedding), None
+        x, residual = self.embed(tokens), None
         for depth, layer in enumerate(self.layers, 1):
             # Once the last layer has its keys and values, no row depends on another.
             x, residual = layer(x, residual, attend, wanted if depth == len(self.layers) else None)

@@ -1,6 +1,7 @@
 """From a Hub name or a folder to a decoder with its weights, tokenizer and end tokens."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
     source = _transformers_config(options)
     config = from_transformers(source)
     end_tokens = _end_tokens(checkpoint, source)
-    tokenizer = _tokenizer(checkpoint, source)
+    tokenizer = load_tokenizer(checkpoint.folder, source)
     weights = StoredWeights(checkpoint.weight_files())
     weights.check(config)
     try:
@@ -71,21 +72,23 @@ def _end_tokens(checkpoint: Checkpoint, source: Any) -> frozenset[int]:
     ends = None
     if (checkpoint.folder / "generation_config.json").is_file():
         ends = checkpoint.read_json("generation_config.json").get("eos_token_id")
-    if ends is None:
-        ends = source.eos_token_id
+    return as_end_tokens(source.eos_token_id if ends is None else ends)
+
+
+def as_end_tokens(ends: Any) -> frozenset[int]:
     tokens = [] if ends is None else ends if isinstance(ends, list) else [ends]
     if not all(map(is_integer, tokens)):
         raise InputError(f"eos_token_id must be a token id or a list of them, not {ends!r}")
     return frozenset(tokens)
 
 
-def _tokenizer(checkpoint: Checkpoint, source: Any) -> Any:
+def load_tokenizer(folder: Path, source: Any) -> Any:
     # Given no files, transformers would make up a tokenizer with an empty vocabulary.
-    if not any((checkpoint.folder / name).is_file() for name in VOCABULARY_FILES):
+    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
         return None
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, config=source, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, config=source, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise InputError(f"its tokenizer files cannot be read: {summary(error)}") from error

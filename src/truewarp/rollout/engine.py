@@ -5,9 +5,12 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
 
 from truewarp.errors import InputError
-from truewarp.models.decoder import Decoder
+from truewarp.models.adapter import as_decoder
 from truewarp.models.inputs import is_list
 from truewarp.models.text import Prompt, encode
 from truewarp.ops.checks import FLOATS
@@ -29,10 +32,11 @@ class Engine:
     """Generates with continuous batching over a paged KV cache. Use it from one thread at a time.
 
     The engine reads the model's own tensors, so the next request sees an optimiser's step. No argument
-    besides `model` changes a token or a log-prob.
+    besides `model` and `tokenizer` changes a token or a log-prob.
 
     Args:
-        model: A model from `load_model`.
+        model: A model from `load_model`, or a transformers model after `patch`.
+        tokenizer: For a transformers model. By default, the one stored with its checkpoint, if any.
         max_batch: The most completions that advance in one step.
         page_size: Tokens in a page of the KV cache.
         pages: Pages in the cache. By default, what fits in a third of the device's free memory.
@@ -42,16 +46,16 @@ class Engine:
 
     def __init__(
         self,
-        model: Decoder,
+        model: nn.Module,
         *,
+        tokenizer: Any = None,
         max_batch: int = 256,
         page_size: int = 16,
         pages: int | None = None,
         prefill_chunk: int | None = None,
         graphs: bool = True,
     ) -> None:
-        if not isinstance(model, Decoder):
-            raise InputError(f"model must come from truewarp.load_model, not be a {type(model).__name__}")
+        model = as_decoder(model, tokenizer)
         choose_device(model.device)
         if model.dtype not in FLOATS:
             raise InputError(f"the model's dtype must be bfloat16, float16 or float32, not {model.dtype}")

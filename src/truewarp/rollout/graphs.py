@@ -1,10 +1,12 @@
 """CUDA graphs of whole steps, one for each of a few shapes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
+from truewarp.models.decoder import Decoder
 from truewarp.rollout.batch import Shape
 from truewarp.rollout.capture import capture
 
@@ -49,10 +51,10 @@ def graph_shapes(max_tokens: int, max_batch: int) -> tuple[list[Shape], list[Sha
 class Graphs:
     """Captures each shape on its first use."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: Decoder, device: torch.device) -> None:
         self._model, self._stream = model, torch.cuda.Stream(device)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        self._addresses: list[int] = []
+        self._captured_with: list[Any] = []
 
     def drop(self) -> None:
         self._graphs.clear()
@@ -62,9 +64,9 @@ class Graphs:
 
         A graph sees updates in place, but would go on reading storage that has been replaced.
         """
-        if (addresses := _addresses(self._model)) != self._addresses:
+        if (current := _addresses(self._model) + self._model.graph_constants()) != self._captured_with:
             self.drop()
-            self._addresses = addresses
+            self._captured_with = current
         return not self._graphs
 
     def run(self, shape: Shape, compute: Callable[[Shape], None]) -> None:

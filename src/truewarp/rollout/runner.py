@@ -40,7 +40,7 @@ class Runner:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Steps are launched in this context, and the model must not change in it. None outlasts it."""
-        with self._scope():
+        with self._scope(), self._model.frozen():
             try:
                 if not self._layer_caches:
                     self._allocate_cache()
