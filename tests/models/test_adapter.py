@@ -102,7 +102,7 @@ def test_replaced_storage_is_read(device, stored):
     assert not same_bits(assigned := checked_rollout(engine, model), moved)
     model.lm_head.weight.data.mul_(2)
     assert not same_bits(doubled := checked_rollout(engine, model), assigned)
-    engine.model.release()
+    engine.release_memory()
     assert same_bits(checked_rollout(engine, model), doubled)
 
 

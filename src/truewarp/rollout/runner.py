@@ -77,6 +77,7 @@ class Runner:
         if self.graphs:
             self.graphs.drop()
         self._layer_caches, self.cache = [], self.cache.new_empty(0)
+        self._model.release()
         if self._device.type == "cuda":
             # Until then, torch lends a dead graph's memory to nothing else.
             torch.cuda.empty_cache()
