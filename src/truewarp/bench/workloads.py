@@ -83,6 +83,7 @@ class _Sizes:
     # The deviation of the normal logits that are sampled from, by name.
     logit_spreads: dict[str, float]
     logprob_rows: tuple[int, ...]
+    loss_rows: int
     # Requests, and the keys of each.
     prefills: tuple[tuple[int, int], ...]
     decodes: tuple[tuple[int, int], ...]
@@ -98,6 +99,7 @@ _SIZES = {
         sample_rows=(1, 16, 64, 256),
         logit_spreads={"flat": 1.0, "peaked": 8.0},
         logprob_rows=(16, 4096),
+        loss_rows=8192,
         prefills=((16, 1024), (4, 4096), (1, 16384)),
         decodes=tuple(itertools.product((1, 4, 16, 64, 256), (512, 2048, 8192, 32768))),
         ragged_requests=(16, 64, 256),
@@ -110,6 +112,7 @@ _SIZES = {
         sample_rows=(1, 16),
         logit_spreads={"": 3.0},
         logprob_rows=(1, 256),
+        loss_rows=64,
         prefills=((1, 1024),),
         decodes=((1, 256), (1, 4096), (16, 1024)),
         ragged_requests=(),
@@ -136,6 +139,12 @@ def _linear(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload
     n, k = weights["gate_up"]
     for rows in sizes.gated_rows:
         yield Workload("gated_linear", f"{name} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
+
+
+def _loss(name: str, model: DecoderConfig, rows: int) -> Workload:
+    vocabulary, k = model.vocab_size, model.hidden_size
+    parameters = {"rows": rows, "vocabulary": vocabulary, "k": k}
+    return Workload("linear_logprobs", f"{name} {vocabulary}x{k}, {_count(rows)}", parameters)
 
 
 def _row_wise(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload]:
@@ -205,6 +214,7 @@ def workloads(device_type: str) -> list[Workload]:
     found = [each for family in (_linear, _row_wise) for item in models for each in family(*item, sizes)]
     for vocabulary in sorted({model.vocab_size for _, model in models}):
         found += _logits(vocabulary, sizes)
+    found += [_loss(*item, sizes.loss_rows) for item in models]
     found += [each for item in models for each in _attention(*item, sizes)]
     operators = [workload.operator for workload in found]
     return sorted(found, key=lambda workload: operators.index(workload.operator))
@@ -243,6 +253,8 @@ def matrix_flops(workload: Workload) -> int:
     sizes = workload.parameters
     if workload.operator in ("linear", "gated_linear"):
         return 2 * sizes["rows"] * sizes["n"] * sizes["k"]
+    if workload.operator == "linear_logprobs":
+        return 2 * sizes["rows"] * sizes["vocabulary"] * sizes["k"]
     # The causal mask hides a triangle of the scores.
     scores = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in sizes.get("requests", ()))
     return 4 * scores * sizes["heads"][0] * sizes["dim"] if scores else 0

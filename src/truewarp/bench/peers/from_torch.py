@@ -137,6 +137,15 @@ def _logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])
 
 
+def _linear_logprobs(call: Call) -> Run:
+    """The logits are fp32, as ours are. Only on a GPU can torch give those from 16-bit operands."""
+    hidden, weight, tokens = call["hidden"], call["weight"].T, call["tokens"]
+    if hidden.is_cuda:
+        return lambda: _logprobs(torch.mm(hidden, weight, out_dtype=torch.float32), tokens)
+    hidden, weight = hidden.float(), weight.float()
+    return lambda: _logprobs(hidden @ weight, tokens)
+
+
 @functools.cache
 def _compiled_logprobs() -> Callable[[Tensor, Tensor], Tensor]:
     return torch.compile(_logprobs, dynamic=False)
@@ -149,6 +158,7 @@ _EAGER: dict[str, Peer] = {
     "gated_linear": _gated_linear,
     "gelu": lambda call: functools.partial(functional.gelu, call["x"]),
     "linear": lambda call: functools.partial(functional.linear, call["x"], call["weight"]),
+    "linear_logprobs": _linear_logprobs,
     "rms_norm": _rms_norm,
     "rope": _rope,
     "rope_write_kv": _rope_write_kv,
