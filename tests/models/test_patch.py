@@ -191,3 +191,15 @@ def test_patching_twice_is_harmless_and_other_models_stay_stock():
         truewarp.patch(model, dtype=torch.float16)
     assert same_bits(alone(model, SEQUENCES[0]), expected)
     assert same_bits(alone(other, SEQUENCES[0]), untouched)
+
+
+def test_torch_compile_leaves_the_layers_alone(model):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    expected = torch.cat(forward_logprobs(model, SEQUENCES))
+    assert same_bits(torch.cat(forward_logprobs(torch.compile(model, backend=backend), SEQUENCES)), expected)
+    assert graphs and not any("rms_norm" in code for code in graphs)

@@ -79,7 +79,7 @@ def rotary(patch: "Patch", module: Any, *args: Any, **options: Any) -> None:
 
 
 def norm(patch: "Patch", module: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm(x.to(patch.dtype), patch.cast(module.weight), module.variance_epsilon)
+    return ops.rms_norm(x.to(patch.dtype), patch.cast(module.weight), patch.config.norm_eps)
 
 
 def linear(patch: "Patch", module: Any, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:

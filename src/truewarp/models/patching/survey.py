@@ -63,6 +63,8 @@ class Survey:
             self._visit_layer(f"model.layers.{index}", layer)
         self._visit("model.norm", backbone.norm, "RMSNorm", "norm")
         self._visit("lm_head", model.lm_head, nn.Linear, "head")
+        if model.lm_head.bias is not None:
+            raise InputError("a bias on lm_head is not supported")
 
     def _visit_layer(self, name: str, layer: Any) -> None:
         self._visit(name, layer, "DecoderLayer", None)
