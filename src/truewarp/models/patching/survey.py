@@ -49,7 +49,8 @@ class Survey:
         self.stock: list[tuple[nn.Module, str]] = []
         self.operands: list[nn.Parameter] = []
         self.adapters: list[Any] = []
-        self._owner, self._device = owner, None
+        self._owner = owner
+        self._device: torch.device | None = None
         self._lora = _peft_class("peft.tuners.lora", "Linear")
         causal_model(model)
         self._family = type(model).__name__.removesuffix("ForCausalLM")
