@@ -19,6 +19,9 @@ from truewarp.rollout.scheduler import Schedule
 class Runner:
     """Owns the KV cache, the steps' buffers and the graphs. The weights are the model's own."""
 
+    cache: Tensor
+    _layer_caches: list[tuple[Tensor, Tensor]]
+
     def __init__(
         self, model: Decoder, *, pages: int, page_size: int, max_batch: int, prefill_chunk: int, graphs: bool
     ) -> None:
@@ -83,8 +86,8 @@ class Runner:
             torch.cuda.empty_cache()
 
     def _allocate_cache(self) -> None:
-        self.cache: Tensor = allocate_cache(self._model, self._pages, self._page_size)
-        self._layer_caches: list[tuple[Tensor, Tensor]] = [(keys, values) for keys, values in self.cache]
+        self.cache = allocate_cache(self._model, self._pages, self._page_size)
+        self._layer_caches = [(keys, values) for keys, values in self.cache]
 
     def _run_on_padding(self, shapes: Iterable[Shape]) -> None:
         if self.graphs:
