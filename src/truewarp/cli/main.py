@@ -15,6 +15,7 @@ _COMMANDS = {
     "doctor": "show the toolchains, devices and frameworks that a build would find or reject",
     "verify": "check every operator's accuracy and invariance on this machine",
     "bench": "time the operators and the engine against their peers",
+    "drift": "find the first module of a transformers model that differs in a batch or in decode",
 }
 _EXTRAS = {"torch": "torch", "transformers": "models", "huggingface_hub": "models", "safetensors": "models",
            "matplotlib": "bench"}  # fmt: skip
