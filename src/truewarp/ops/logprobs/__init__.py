@@ -17,11 +17,13 @@ from truewarp.ops.checks import (
     per_row,
     result,
 )
-from truewarp.ops.dispatch import Operator
+from truewarp.ops.dispatch import Backward, Operator
 from truewarp.ops.gemm import linear
-from truewarp.ops.logprobs import reference, tiles
+from truewarp.ops.logprobs import backward, reference, tiles
 
-_OUTPUTS = "Tensor out, Tensor? entropy"
+# A row's normalizers are its largest logit, and the log of its sum of exp((logit - largest) / temperature).
+# They are kept apart because their sum would round away the small one. They come only with the entropy.
+_OUTPUTS = "Tensor out, Tensor? entropy, Tensor? normalizers"
 
 
 @torch.no_grad()
@@ -48,6 +50,7 @@ _TOKEN_LOGPROBS = Operator(
     inputs="Tensor logits, Tensor tokens, Tensor temperature",
     outputs=_OUTPUTS,
     reference=reference.token_logprobs,
+    backward=Backward(backward.token_logprobs, devices=("cpu", "cuda"), needs_outputs=True),
 )
 _LINEAR_LOGPROBS = Operator(
     "linear_logprobs",
@@ -55,6 +58,7 @@ _LINEAR_LOGPROBS = Operator(
     outputs=_OUTPUTS,
     reference=reference.linear_logprobs,
     parts=_linear_logprobs_in_chunks,
+    backward=Backward(backward.linear_logprobs, devices=("cpu", "cuda"), needs_outputs=True),
 )
 
 
@@ -65,9 +69,11 @@ def _score(
     rows, device = operands[0].shape[:-1], operands[0].device
     check_tensor("tokens", tokens, rows, INDICES, device)
     inputs = (*operands, tokens, per_row("temperature", temperature, rows, device, 0, math.inf))
+    trains = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
     outputs = (
         result(out, rows, torch.float32, device),
-        result(None, rows, torch.float32, device) if entropy else None,
+        result(None, rows, torch.float32, device) if entropy or trains else None,
+        result(None, (*rows, 2), torch.float32, device) if trains else None,
     )
     outputs = operator(inputs, outputs, callers_out=out is not None)
     return outputs[:2] if entropy else outputs[0]
@@ -103,7 +109,8 @@ def linear_logprobs(
 ) -> Any:
     """Return `token_logprobs(linear(hidden, weight, out_dtype=torch.float32), tokens, ...)`, bit for bit.
 
-    `hidden` is [..., K] and `weight` [vocabulary, K]. The logits exist only a bounded piece at a time.
+    `hidden` is [..., K] and `weight` [vocabulary, K]. The logits exist only a bounded piece at a time:
+    none are kept for the backward, which computes them again.
     """
     check_tensor("hidden", hidden, ("...", "K"), FLOATS)
     check_like("weight", weight, ("vocabulary", hidden.shape[-1]), hidden)

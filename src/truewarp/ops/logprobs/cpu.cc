@@ -30,11 +30,12 @@ Distribution measure(Row<const T> logits, float temperature, bool with_entropy) 
   return {best, log_sum, log_sum - weighted_scores.total() / total};
 }
 
-void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Tensor out,
-                    MaybeTensor entropy) {
+void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Tensor out, MaybeTensor entropy,
+                    MaybeTensor normalizers) {
   const Indices token_of(tokens);
   const PerRow<float> temperature_of(temperature);
   const Elements<float> logprobs(out), entropies(entropy);
+  const Rows<float> normalizers_of(normalizers);
   switch_float(logits, [&](auto element) {
     const Rows<const decltype(element)> rows(logits);
     parallel_for(rows.count(), 4 * rows.width(), [&](int64_t row) {
@@ -46,6 +47,10 @@ void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Te
         const Distribution found = measure(rows[row], divisor, static_cast<bool>(entropies));
         if (known) logprob = (load(rows[row], token)[0] - found.best) / divisor - found.log_sum;
         if (entropies) entropies[row] = found.entropy;
+        if (normalizers_of) {
+          normalizers_of[row][0] = found.best;
+          normalizers_of[row][1] = found.log_sum;
+        }
       }
       logprobs[row] = logprob;
     });

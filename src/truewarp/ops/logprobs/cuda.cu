@@ -26,6 +26,7 @@ struct Arguments {
   Indices tokens;
   PerRow<float> temperature;
   Elements<float> out, entropy;
+  Rows<float> normalizers;
 };
 
 template <bool kEntropy, typename T>
@@ -115,6 +116,10 @@ __global__ void __launch_bounds__(kMaxThreads) row_logprob(const __grid_constant
   arguments.out[row] =
       token < 0 ? 0.0 : (double{static_cast<float>(logit)} - whole.max) / temperature - log_mass;
   if (kEntropy) arguments.entropy[row] = log_mass - whole.weighted / (whole.mass * kLog2E);
+  if (kEntropy && arguments.normalizers) {
+    arguments.normalizers[row][0] = whole.max;
+    arguments.normalizers[row][1] = log_mass;
+  }
 }
 
 // What works on one row.
@@ -134,12 +139,12 @@ Team team_for(int64_t rows, int64_t segments, int64_t processors, int cluster_li
   return {1, power_of_two_for(segments, rows <= processors ? 32 : rows <= 2 * processors ? 16 : 8)};
 }
 
-void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Tensor out,
-                    MaybeTensor entropy) {
+void token_logprobs(Tensor logits, Tensor tokens, NumberOrTensor temperature, Tensor out, MaybeTensor entropy,
+                    MaybeTensor normalizers) {
   switch_float(logits, [&](auto element) {
     using T = decltype(element);
-    const Arguments<T> arguments{Rows<T>(logits), Indices(tokens), PerRow<float>(temperature),
-                                 Elements<float>(out), Elements<float>(entropy)};
+    const Arguments<T> arguments{Rows<T>(logits),      Indices(tokens),          PerRow<float>(temperature),
+                                 Elements<float>(out), Elements<float>(entropy), Rows<float>(normalizers)};
     const int64_t rows = arguments.logits.count(), segments = ceil_div(logits.size(-1), kSegmentSize);
     const auto kernel = entropy.has_value() ? row_logprob<T, true> : row_logprob<T, false>;
     auto [blocks, warps] = team_for(rows, segments, multiprocessors(logits), largest_cluster(kernel, logits));
