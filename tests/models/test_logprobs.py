@@ -7,13 +7,15 @@ from truewarp.errors import InputError
 from truewarp.models.decoder import Decoder
 from truewarp.models.synthetic import QWEN3_0_6B, QWEN3_8B
 from truewarp.models.weights import named_tensors
+from truewarp.ops.logprobs import tiles
 
 SEQUENCES = random_prompts([40, 1, 17])
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    return lambda: monkeypatch.setattr("truewarp.models.decoder._LOGITS_PER_CHUNK", 16 * TINY.vocab_size)
+    limits = tiles._Limits(forward_bytes=16 * 4 * TINY.vocab_size, rows=16, columns=64)
+    return lambda: monkeypatch.setattr(tiles, "_LIMITS", {"cpu": limits, "cuda": limits})
 
 
 def test_packing_and_chunking_change_no_bit(device, small_chunks):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from truewarp import ops
 from truewarp.errors import InputError
@@ -18,9 +17,6 @@ from truewarp.models.inputs import check_temperature, is_list, token_list
 # (layer, q, k, v) -> attention output. q and k are as projected, because a rollout norms and rotates them
 # in the kernel that writes its cache. That, and where keys come from, is all that a caller decides.
 Attend = Callable[["Layer", Tensor, Tensor, Tensor], Tensor]
-
-# `logprobs` holds at most this many fp32 logits (256 MiB) at once.
-_LOGITS_PER_CHUNK = 2**26
 
 
 def _parameter(device: torch.device, dtype: torch.dtype, *shape: int) -> nn.Parameter:
@@ -119,6 +115,11 @@ class Decoder(nn.Module):
     def cos_sin(self) -> Tensor:
         return self.rope_bits.view(torch.float32)
 
+    @property
+    def _head(self) -> Tensor:
+        head = self.head
+        return self.embedding if head is None else head
+
     def frozen(self) -> AbstractContextManager[None]:
         """Return the context of an engine's steps, in which the weights do not change."""
         return nullcontext()
@@ -144,7 +145,7 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return fp32 logits. Rounding them to bf16 would cost log-probs up to 0.06."""
-        return ops.linear(hidden, self.embedding if self.head is None else self.head, out_dtype=torch.float32)
+        return ops.linear(hidden, self._head, out_dtype=torch.float32)
 
     def logprobs(
         self, sequences: Sequence[Any], *, temperature: float | Sequence[float] | Tensor = 1.0
@@ -180,20 +181,6 @@ class Decoder(nn.Module):
         inputs = indices([token for row in rows for token in row[:-1]])
         targets = indices([token for row in rows for token in row[1:]])
         per_token = [value for value, count in zip(temperatures, lengths, strict=True) for _ in range(count)]
-        scores = self._score(
-            self(inputs, attend),
-            targets,
-            torch.tensor(per_token, dtype=torch.float32, device=self.device),
-        )
+        row_temperatures = torch.tensor(per_token, dtype=torch.float32, device=self.device)
+        scores = ops.linear_logprobs(self(inputs, attend), self._head, targets, temperature=row_temperatures)
         return list(scores.split(lengths))
-
-    def _score(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
-        def score(hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
-            return ops.token_logprobs(self.logits(hidden), targets, temperature=temperatures)
-
-        rows = max(16, _LOGITS_PER_CHUNK // self.config.vocab_size // 16 * 16)
-        chunks = zip(hidden.split(rows), targets.split(rows), temperatures.split(rows), strict=True)
-        if len(hidden) > rows and torch.is_grad_enabled():
-            # Autograd would keep every chunk's logits. Computing them again gives the same bits.
-            return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
-        return torch.cat([score(*chunk) for chunk in chunks])

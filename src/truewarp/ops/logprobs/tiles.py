@@ -18,6 +18,8 @@ class _Limits(NamedTuple):
 # 600 MiB hold 1,024 rows of Qwen's logits. With 132 x 64 columns, the backward's three products each come to
 # nearly whole waves on the 132 multiprocessors of an H100 or H200.
 _LIMITS = {"cuda": _Limits(600 << 20, 8192, 8448), "cpu": _Limits(64 << 20, 1024, 2048)}
+# Hopper's product works on pairs of tiles of 128 rows.
+_ROW_UNIT = 256
 
 
 def _cut(count: int, size: int) -> list[slice]:
@@ -26,14 +28,14 @@ def _cut(count: int, size: int) -> list[slice]:
 
 def forward_chunks(rows: int, vocabulary: int, device: torch.device) -> list[slice]:
     fitting = _LIMITS[device.type].forward_bytes // (4 * vocabulary)
-    # Hopper's product works on pairs of tiles of 128 rows.
-    return _cut(rows, fitting // 256 * 256 or fitting)
+    return _cut(rows, fitting // _ROW_UNIT * _ROW_UNIT or fitting)
 
 
 def backward_rows(rows: int, device: torch.device) -> list[slice]:
     """The chunks are about equal, because a short one costs as much accumulation as a long one."""
-    chunks = max(1, ceil_div(rows, _LIMITS[device.type].rows))
-    return _cut(rows, max(1, ceil_div(rows, 256 * chunks)) * 256)
+    most = _LIMITS[device.type].rows
+    chunks = ceil_div(rows, most)
+    return _cut(rows, min(most, ceil_div(rows, _ROW_UNIT * chunks) * _ROW_UNIT))
 
 
 def backward_columns(vocabulary: int, device: torch.device) -> list[slice]:

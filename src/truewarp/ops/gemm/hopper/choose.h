@@ -44,12 +44,13 @@ inline bool is_worth_trying(const Problem& problem, const Plan& plan) {
   return plan.cluster == 1 || problem.rows > kWarpgroupRows;
 }
 
-inline Plan choose_plan(const Problem& problem) {
+template <size_t kCount>
+Plan choose_plan(const Problem& problem, const StageShape (&shapes)[kCount]) {
   // Sharing the smaller operand ties two blocks together for little gain.
   const bool x_is_larger = problem.rows >= problem.weight_rows();
   std::optional<Plan> best;
   double least = 0;
-  for (const StageShape shape : kStageShapes) {
+  for (const StageShape shape : shapes) {
     for (int most_rows = kWarpRows; most_rows <= 2 * kWarpgroupRows; most_rows *= 2) {
       for (const int cluster : {1, 2}) {
         const Plan plan(problem, shape, most_rows, x_is_larger ? 1 : cluster, x_is_larger ? cluster : 1);
@@ -63,5 +64,7 @@ inline Plan choose_plan(const Problem& problem) {
   }
   return *best;
 }
+
+inline Plan choose_plan(const Problem& problem) { return choose_plan(problem, kStageShapes); }
 
 }  // namespace truewarp::gemm

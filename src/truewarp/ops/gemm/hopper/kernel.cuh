@@ -99,9 +99,12 @@ __device__ __forceinline__ void multiply_tile(const Plan& plan, Ring<kWidth, kCh
   if (releases) ring.empty(previous).arrive_in(lane);
 }
 
-template <typename T, int kWidth, int kChunks>
-__global__ void __launch_bounds__(2 * hopper::kWarpgroupSize + kWarpSize, 1)
-    linear_kernel(const __grid_constant__ Product product) {
+constexpr int kMaxBlockThreads = 2 * hopper::kWarpgroupSize + kWarpSize;
+
+// The whole work of a block. Each warp calls `epilogue_at(corner)` before it multiplies its part of a tile,
+// which lets loads hide behind the products, and afterwards calls the result as it would `finish`.
+template <typename T, int kWidth, int kChunks, typename Epilogues>
+__device__ __forceinline__ void compute_tiles(const Product& product, Epilogues epilogue_at) {
   extern __shared__ __align__(hopper::kTileAlignment) unsigned char shared[];
   const Plan& plan = product.plan;
   const int warp = hopper::uniform(threadIdx.x / kWarpSize);
@@ -132,15 +135,24 @@ __global__ void __launch_bounds__(2 * hopper::kWarpgroupSize + kWarpSize, 1)
   const int first_row = warp * kWarpRows;
   await_inputs();
   do {
+    const auto epilogue = epilogue_at(Corner{walk.corner().row + first_row, walk.corner().column});
     float sums[kWidth / 2];
     multiply_tile<T>(plan, ring, first_row / kWarpgroupRows, sums);
     if (plan.rooms_are_in_ring) hopper::sync_threads(1, plan.warps * kWarpSize);
     const Corner corner{walk.corner().row + first_row, walk.corner().column};
-    if (first_row < plan.height && corner.row < product.out.rows)
-      finish<T, kWidth>(product, corner, room, sums);
+    if (first_row < plan.height && corner.row < product.out.rows) epilogue(corner, room, sums);
   } while (walk.advance());
   // The copy engine must have read the room before the block gives it up.
   if (threadIdx.x % kWarpSize == 0) hopper::await_stores<0>();
+}
+
+template <typename T, int kWidth, int kChunks>
+__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+    linear_kernel(const __grid_constant__ Product product) {
+  const auto store = [&](Corner corner, uint32_t room, float (&sums)[kWidth / 2]) {
+    finish<T, kWidth>(product, corner, room, sums);
+  };
+  compute_tiles<T, kWidth, kChunks>(product, [&](Corner) { return store; });
 }
 
 template <typename T, size_t kIndex = 0>

@@ -37,6 +37,30 @@ struct Matrix {
   }
 };
 
+// Rows and columns are 32-bit coordinates, with room for a tile that starts past the end.
+constexpr int64_t kMaxSize = 1 << 30;
+
+inline bool starts_on(Tensor tensor, int bytes) {
+  return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % bytes == 0;
+}
+
+inline bool can_load(const std::optional<Matrix>& operand, int halves) {
+  return operand && operand->tensor.dtype().bits == 16 && operand->rows <= kMaxSize &&
+         operand->columns % kChunk == 0 && hopper::can_map(operand->tensor, operand->in_chunks(halves));
+}
+
+// A lane holds two neighbouring columns, and moves them together.
+inline bool is_in_pairs(const std::optional<Matrix>& matrix) {
+  return matrix && matrix->columns % 2 == 0 && matrix->stride % 2 == 0 &&
+         starts_on(matrix->tensor, 2 * matrix->tensor.dtype().bits / 8);
+}
+
+inline Problem problem_of(const Matrix& x, int halves, const Matrix& out) {
+  const bool sliceable = out.tensor.dtype().bits == 16 && out.columns % kPackSize == 0 &&
+                         hopper::can_map(out.tensor, out.in_slices());
+  return {out.rows, out.columns, x.columns, halves, sliceable, multiprocessors(x.tensor)};
+}
+
 inline Bands bands_of(const Plan& plan) {
   // 16 of the largest tiles down and 8 across are about one wave, and a square.
   const int height = std::min(16 / plan.cluster_down, plan.areas_down);
@@ -61,10 +85,10 @@ inline CUtensorMap slices_of(const Matrix& out, const Plan& plan) {
   return hopper::tensor_map(out.tensor, out.in_slices(columns), swizzle);
 }
 
-inline void run(const Plan& plan, const Matrix& x, const Matrix& weight, const MaybeTensor& bias,
-                const Matrix& out) {
+inline Product product_of(const Plan& plan, const Matrix& x, const Matrix& weight, const MaybeTensor& bias,
+                          const Matrix& out) {
   const StageShape shape = plan.shape;
-  const Product product{
+  return {
       plan,
       bands_of(plan),
       prefetch_of(x, weight),
@@ -75,11 +99,21 @@ inline void run(const Plan& plan, const Matrix& x, const Matrix& weight, const M
       hopper::tensor_map(weight.tensor, weight.in_chunks(plan.halves, shape.width, shape.chunks)),
       slices_of(out, plan),
   };
+}
+
+template <typename Arguments>
+void launch_plan(void (*kernel)(Arguments), const Plan& plan, Tensor x, const Arguments& arguments) {
   // Asking for over half keeps two blocks off one multiprocessor while others stand idle.
   const int shared_bytes = std::max(plan.barriers_offset + kBarrierBytes, kMaxSharedBytes / 2 + 1024);
-  const Kernel kernel = x.tensor.dtype().code == kDLBfloat ? bf16_kernel(shape) : fp16_kernel(shape);
-  launch(kernel, x.tensor, plan.clusters * plan.cluster, (plan.warps + 1) * kWarpSize, product, shared_bytes,
+  launch(kernel, x, plan.clusters * plan.cluster, (plan.warps + 1) * kWarpSize, arguments, shared_bytes,
          plan.cluster);
+}
+
+inline void run(const Plan& plan, const Matrix& x, const Matrix& weight, const MaybeTensor& bias,
+                const Matrix& out) {
+  const Kernel kernel =
+      x.tensor.dtype().code == kDLBfloat ? bf16_kernel(plan.shape) : fp16_kernel(plan.shape);
+  launch_plan(kernel, plan, x.tensor, product_of(plan, x, weight, bias, out));
 }
 
 }  // namespace truewarp::gemm

@@ -9,24 +9,6 @@
 namespace truewarp::gemm {
 namespace {
 
-// Rows and columns are 32-bit coordinates, with room for a tile that starts past the end.
-constexpr int64_t kMaxSize = 1 << 30;
-
-bool starts_on(Tensor tensor, int bytes) {
-  return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % bytes == 0;
-}
-
-bool can_load(const std::optional<Matrix>& operand, int halves) {
-  return operand && operand->tensor.dtype().bits == 16 && operand->rows <= kMaxSize &&
-         operand->columns % kChunk == 0 && hopper::can_map(operand->tensor, operand->in_chunks(halves));
-}
-
-// A lane holds two neighbouring columns, and moves them together.
-bool is_in_pairs(const std::optional<Matrix>& matrix) {
-  return matrix && matrix->columns % 2 == 0 && matrix->stride % 2 == 0 &&
-         starts_on(matrix->tensor, 2 * matrix->tensor.dtype().bits / 8);
-}
-
 // Choosing weighs 80 plans, and a model asks the same few questions in every layer.
 const Plan& remembered_plan(const Problem& problem) {
   constexpr size_t kMaxPlans = 4096;
@@ -43,10 +25,7 @@ bool multiply(Tensor x_tensor, Tensor weight_tensor, const MaybeTensor& bias, in
   if (!can_load(x, 1) || !can_load(weight, halves) || !is_in_pairs(out)) return false;
   if (bias.has_value() && !is_in_pairs(Matrix::of(bias.value()))) return false;
 
-  const bool sliceable = out_tensor.dtype().bits == 16 && out->columns % kPackSize == 0 &&
-                         hopper::can_map(out_tensor, out->in_slices());
-  const Problem problem{out->rows, out->columns, x->columns, halves, sliceable, multiprocessors(x_tensor)};
-  run(remembered_plan(problem), *x, *weight, bias, *out);
+  run(remembered_plan(problem_of(*x, halves, *out)), *x, *weight, bias, *out);
   return true;
 }
 
