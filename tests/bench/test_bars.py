@@ -6,9 +6,9 @@ import torch
 from truewarp.bench import page, session, tables
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
-from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS
+from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS, loss_workloads
 
-_PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "torch", ROLLOUT_PEER)
+_PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "Liger", "torch", ROLLOUT_PEER)
 
 
 @pytest.fixture
@@ -31,6 +31,8 @@ def rows():
             "mismatches": 0,
             "peer_distance": 0.02,
         }
+    for each in loss_workloads("cuda"):
+        found[f"with_backward {each.name}"].facts = {"extra_bytes": 2**28}
     return found
 
 
@@ -113,6 +115,15 @@ def test_a_bar_cannot_hold_without_one_of_its_peers_or_rows(rows):
 def test_the_engines_limits(rows, fact, value, measured):
     rows["rollout Qwen3-0.6B, batch 256"].facts[fact] = value
     assert _only_miss(rows)[1:] == (measured, "no")
+
+
+@pytest.mark.parametrize(("tokens", "allowed"), [(8192, 0.6), (81920, 1.725)])
+def test_the_memory_allowed_to_the_loss_grows_with_its_tokens(rows, tokens, allowed):
+    facts = rows[f"with_backward linear_logprobs Qwen3-8B 151936x4096, {tokens} rows"].facts
+    facts["extra_bytes"] = (allowed - 0.01) * 2**30
+    assert _misses(rows) == {}
+    facts["extra_bytes"] = (allowed + 0.01) * 2**30
+    assert _only_miss(rows)[0].endswith("memory beyond the gradients")
 
 
 def test_the_page_opens_with_the_bars_and_shows_every_row(rows):

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from truewarp.bench import operators, startup, timing, workloads
+from truewarp.bench import losses, operators, startup, timing, workloads
 from truewarp.bench.peers import from_torch, peers_of
 from truewarp.bench.results import Ceilings
 from truewarp.errors import TruewarpError
@@ -105,6 +105,18 @@ def test_a_sampler_that_ignores_its_filters_is_caught(monkeypatch):
     )
     with pytest.raises(TruewarpError, match="differs from ours"):
         operators.measure(workload, _CPU, _CEILINGS)
+
+
+def test_a_loss_with_wrong_gradients_is_not_timed(monkeypatch):
+    def detached(hidden, weight, tokens):
+        return losses._torch(hidden, weight.detach() + 0 * weight, tokens)
+
+    monkeypatch.setattr(losses, "_PEERS", {"cpu": {"detached": detached, "torch": losses._torch}})
+    monkeypatch.setattr(losses, "_TORCH_ROWS", 16)
+    workload = workloads.Workload("linear_logprobs", "tiny", {"rows": 40, "vocabulary": 300, "k": 32})
+    row = losses.measure(workload, _CPU, _CEILINGS)
+    assert list(row.peers) == ["torch"]
+    assert row.absent_peers == {"detached": "its result differs from ours"}
 
 
 def test_the_work_of_a_shape():

@@ -7,7 +7,14 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from truewarp.bench.results import Row
-from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS, Workload, eager_workloads, workloads
+from truewarp.bench.workloads import (
+    ROLLOUT_PEER,
+    ROLLOUTS,
+    Workload,
+    eager_workloads,
+    loss_workloads,
+    workloads,
+)
 
 NOT_MEASURED = "not measured"
 
@@ -125,6 +132,19 @@ def _share_bar(work: str, ceiling: str, rows: Sequence[str], share: float, aim: 
     return Bar(work, ceiling, rows, lambda row, _: row.ceiling_share, each=share, aim=aim, style="{:.0%}")
 
 
+def _loss_bars() -> Iterator[Bar]:
+    usual, long = (each for each in loss_workloads("cuda") if each.shape.startswith("Qwen3-8B"))
+    for each in (usual, long):
+        rows, tokens = [f"with_backward {each.name}"], each.parameters["rows"]
+        work = f"linear_logprobs with backward, {tokens:,}x4,096x151,936"
+        if each is usual:
+            yield Bar(work, "Liger", rows, _against("Liger"), each=1.0)
+        # Each further token may take 16 KiB.
+        limit = 0.6 + (tokens - usual.parameters["rows"]) * 2**14 / 2**30
+        work += ": memory beyond the gradients"
+        yield Bar(work, "", rows, _extra_gibibytes, each=limit, style="{:.2f} GiB", is_limit=True)
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -146,4 +166,4 @@ def _engine_bars() -> Iterator[Bar]:
 
 
 def bars() -> list[Bar]:
-    return [*_operator_bars(workloads("cuda")), *_host_bars(), *_engine_bars()]
+    return [*_operator_bars(workloads("cuda")), *_loss_bars(), *_host_bars(), *_engine_bars()]

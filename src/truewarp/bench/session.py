@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truewarp.bench import generation, operators, processes, rollouts, startup, timing
+from truewarp.bench import generation, losses, operators, processes, rollouts, startup, timing
 from truewarp.bench.peers import from_flashinfer
 from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
-from truewarp.bench.workloads import ROLLOUTS, Workload, eager_workloads, workloads
+from truewarp.bench.workloads import ROLLOUTS, Workload, eager_workloads, loss_workloads, workloads
 from truewarp.errors import InputError, TruewarpError
 from truewarp.ops.verification import machine
 
@@ -46,6 +46,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         Job(each.operator, each.shape, functools.partial(operators.measure, each, device))
         for each in workloads(device.type)
     ]
+    jobs += [
+        Job("with_backward", each.name, functools.partial(losses.measure, each, device))
+        for each in loss_workloads(device.type)
+    ]
     if device.type == "cuda":
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         jobs += [
@@ -69,7 +73,9 @@ def begin_run(device: torch.device) -> Run:
     software = machine.describe(device) | machine.versions("transformers")
     del software["device"]
     if device.type == "cuda":
-        software |= {"cuDNN": str(torch.backends.cudnn.version())} | machine.versions("flashinfer-python")
+        software |= {"cuDNN": str(torch.backends.cudnn.version())} | machine.versions(
+            "flashinfer-python", "liger-kernel"
+        )
     return Run(datetime.date.today().isoformat(), software, timing.measure_ceilings(device), [])
 
 

@@ -115,6 +115,13 @@ def _starts(row: Row) -> Iterator[tuple[str, ...]]:
         yield row.shape.rpartition(",")[0], start, *compiling, f"{seconds:.1f} s"
 
 
+def _memory(row: Row) -> tuple[str, ...]:
+    def size(fact: str) -> str:
+        return f"{row.facts[fact] / 2**30:.2f} GiB" if fact in row.facts else ""
+
+    return row.shape, size("extra_bytes"), size("Liger extra_bytes"), size("torch extra_bytes")
+
+
 def _absences(rows: Sequence[Row]) -> list[tuple[str, ...]]:
     groups: dict[tuple[str, str], list[str]] = {}
     for row in rows:
@@ -173,6 +180,11 @@ def tables(rows: Sequence[Row]) -> list[Table]:
             "Operators against their fastest peers",
             ("operator", "rows", "geometric mean", "worst", "best"),
             summary,
+        ),
+        Table(
+            "Peak memory beyond the gradients",
+            ("shape", "truewarp", "Liger", "torch"),
+            [_memory(row) for row in operators.get("with_backward", ()) if "extra_bytes" in row.facts],
         ),
         *(_grid(group, operators.get(group, ())) for group in _GRIDS),
     ]

@@ -230,6 +230,13 @@ def eager_workloads() -> list[Workload]:
     return [workload for workload in workloads("cuda") if workload.name in wanted]
 
 
+def loss_workloads(device_type: str) -> list[Workload]:
+    """Return those that are timed with their backward. A GPU's last shows how memory grows with the batch."""
+    sizes = _SIZES[device_type]
+    found = [_loss(*item, sizes.loss_rows) for item in sizes.models.items()]
+    return found + [_loss("Qwen3-8B", QWEN3_8B, 10 * sizes.loss_rows)] * (device_type == "cuda")
+
+
 def another(call: Call) -> Call:
     """Return the same work on other memory. Lookup and page tables stay, as they would in a model."""
     if call.suite.name == "embedding":
