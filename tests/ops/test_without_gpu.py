@@ -54,6 +54,7 @@ def compiled_for(arch):
 def test_cuda_kernels_compile_and_export_their_operators():
     library = compiled_for("7.5")
     names = "embedding rms_norm add_rms_norm rope activation write_kv rope_write_kv sample token_logprobs"
+    names += " logit_gradients"
     assert [name for name in names.split() if not hasattr(library, name)] == []
     assert not hasattr(library, "hopper_attention")
 
