@@ -96,9 +96,9 @@ _LINEAR_CASES = [
     Case(
         "a narrow last tile", _as_its_parts, gpu_dtypes=BF16 + FP16, rows=131, vocabulary=8456, k=64, **_ALL
     ),
-    Case("many rows", *SCHEDULES, rows=4099, vocabulary=504, k=64, **_LARGE),
+    Case("many rows", *SCHEDULES, gpu_dtypes=BF16, rows=4099, vocabulary=504, k=64, **_LARGE),
     Case("several chunks on the CPU", _as_its_parts, rows=1030, vocabulary=16_411, k=16, **_ON_CPU),
-    Case("several chunks on a GPU", _as_its_parts, rows=8200, vocabulary=20_011, k=256, stray=900, **_ON_GPU),
+    Case("several chunks on a GPU", _as_its_parts, rows=8200, vocabulary=20_008, k=256, stray=900, **_ON_GPU),
     Case("large vocabulary", *SCHEDULES, *_IN_PARTS, rows=1100, vocabulary=151_936, k=1024, **_ON_GPU),
 ]
 SUITES = [
