@@ -2,7 +2,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from truewarp.ops.gemm import linear
 from truewarp.ops.logprobs import linear_logprobs, reference, token_logprobs
@@ -47,8 +46,12 @@ def _plain_linear(
     temperature: Tensor | float = 1.0,
     return_entropy: bool = False,
 ) -> Any:
-    outputs = reference.token_logprobs(functional.linear(hidden, weight), tokens, temperature)
-    return outputs[: 1 + return_entropy]
+    if hidden.is_cuda and hidden.dtype != torch.float32:
+        # The reference would widen the inputs and leave the tensor cores, which sum less exactly.
+        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    else:
+        logits = hidden.float() @ weight.float().T
+    return reference.token_logprobs(logits, tokens, temperature)[: 1 + return_entropy]
 
 
 def _as_its_parts(call: Call) -> Comparisons:
