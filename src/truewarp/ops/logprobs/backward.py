@@ -40,7 +40,7 @@ def _row_terms(
     # A row that nothing depends on gets zeros, even if its logits are NaN.
     level = torch.addcmul(bonus, from_entropy, entropy).where((bonus != 0) | (from_entropy != 0), 0)
     terms = (*normalizers.unbind(-1), scale, level, from_entropy, bonus, tokens.clamp(-1, vocabulary).float())
-    return torch.stack([*terms, zeros], -1).reshape(-1, 8)
+    return torch.stack([*terms, zeros], -1).contiguous().view(-1, 8)
 
 
 def _kernels(device: torch.device) -> Any:
