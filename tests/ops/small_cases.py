@@ -10,7 +10,11 @@ import time
 
 import torch
 
+from truewarp.ops.verification.gradients import on_leaves
 from truewarp.ops.verification.trials import require_kernels, trials
+
+# Those whose backward is a kernel, with none of torch's matrix products.
+BACKWARD = ("embedding", "rms_norm", "add_rms_norm", "rope", "gated_activation", "gelu")
 
 require_kernels(torch.device("cuda"))
 patterns = sys.argv[1:] or ["*"]
@@ -26,6 +30,10 @@ for trial in chosen:
     call()
     # The invariances reach the kernels' other layouts and schedules.
     calls = 1 + sum(1 for invariance in trial.case.invariances for _ in invariance(call))
+    if trial.suite.name in BACKWARD:
+        varied, _, leaves = on_leaves(call)
+        outputs = varied.invoke()
+        torch.autograd.grad(outputs, leaves, outputs)
     torch.cuda.synchronize()
     print(f"{trial}: {calls} variants in {time.perf_counter() - started:.1f} s", flush=True)
 print(f"All {len(chosen)} cases ran")

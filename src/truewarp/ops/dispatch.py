@@ -66,6 +66,11 @@ class Backward:
     saves: Callable[..., Sequence[Any]] | None = None
 
 
+def zeros_view(like: Tensor) -> Tensor:
+    """Return zeros with the shape of `like` and the memory of one element."""
+    return like.new_zeros(()).expand(like.shape)
+
+
 class Operator:
     """One computation, with its reference and a kernel for each class of device.
 

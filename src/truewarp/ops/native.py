@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,3 +46,9 @@ def library(device: torch.device) -> Any | None:
         f"Set TRUEWARP_STRICT=1 to make this an error. The cause: {found}"
     )
     return None
+
+
+@functools.cache
+def kernel(name: str, device: torch.device) -> Callable[..., None]:
+    """Return one function of the native module, which `device` must be known to have."""
+    return getattr(library(device), name)

@@ -4,15 +4,16 @@ import math
 
 from torch import Tensor
 
-from truewarp.ops.activation import reference
+from truewarp.ops.activation import backward, reference
 from truewarp.ops.checks import FLOATS, check_number, check_tensor, result, result_like
-from truewarp.ops.dispatch import Operator
+from truewarp.ops.dispatch import Backward, Operator
 
 _ACTIVATION = Operator(
     "activation",
     inputs="Tensor x, str kind, bool gated, float limit",
     outputs="Tensor out",
     reference=reference.activation,
+    backward=Backward(backward.activation),
 )
 _GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -36,6 +37,11 @@ def gated_activation(
     limit = default_limit if limit is None else check_number("limit", limit, 0)
     product = result(out, (*x.shape[:-1], x.shape[-1] // 2), x.dtype, x.device, apart_from=(x,))
     return _ACTIVATION((x, kind, True, limit), (product,), callers_out=out is not None)[0]
+
+
+def gated_gradient(x: Tensor, kind: str, upstream: Tensor) -> Tensor:
+    """Return the gradient of the `x` of a `gated_activation` without a limit, for operators that fuse one."""
+    return _ACTIVATION.gradients(x, kind, True, math.inf, [], [upstream], [0])[0]
 
 
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:

@@ -19,6 +19,12 @@ TW_INLINE Value sigmoid_argument(Value x) {
   return kKind == Kind::kClampedSwiglu ? x * 1.702f : x;
 }
 
+template <Kind kKind>
+TW_INLINE float sigmoid_argument_slope(float x) {
+  if constexpr (kKind == Kind::kGeluTanh) return 1.5957691216057308f + 3 * 0.07135481627260025f * (x * x);
+  return kKind == Kind::kClampedSwiglu ? 1.702f : 1.0f;
+}
+
 // Calls `body` with the named kind as a compile-time constant.
 template <typename Body>
 void switch_kind(const tvm::ffi::String& name, Body&& body) {

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from truewarp.ops.activation import gated_activation
 from truewarp.ops.checks import FLOATS, check_tensor, result
-from truewarp.ops.dispatch import Operator
+from truewarp.ops.dispatch import Backward, Operator
 from truewarp.ops.gemm import reference
 
 
@@ -21,6 +21,7 @@ _LINEAR = Operator(
     reference=reference.linear,
     triton="truewarp.ops.gemm.launch:linear",
     hopper="hopper_linear",
+    backward=Backward("truewarp.ops.gemm.backward:linear", devices=("cpu", "cuda")),
 )
 _GATED_LINEAR = Operator(
     "gated_linear",
@@ -29,6 +30,7 @@ _GATED_LINEAR = Operator(
     reference=reference.gated_linear,
     hopper="hopper_gated_linear",
     parts=_gated_in_parts,
+    backward=Backward("truewarp.ops.gemm.backward:gated_linear", devices=("cpu", "cuda")),
 )
 _GATES = ("silu", "gelu", "gelu_tanh")
 

@@ -3,11 +3,15 @@
 from torch import Tensor
 
 from truewarp.ops.checks import FLOATS, INDICES, check_tensor, result
-from truewarp.ops.dispatch import Operator
-from truewarp.ops.lookup import reference
+from truewarp.ops.dispatch import Backward, Operator
+from truewarp.ops.lookup import backward, reference
 
 _EMBEDDING = Operator(
-    "embedding", inputs="Tensor tokens, Tensor weight", outputs="Tensor out", reference=reference.embedding
+    "embedding",
+    inputs="Tensor tokens, Tensor weight",
+    outputs="Tensor out",
+    reference=reference.embedding,
+    backward=Backward(backward.embedding),
 )
 
 

@@ -14,6 +14,7 @@ _CASES = [
     Case("ids outside the table", rows=67, width=72, stray=100),
     Case("two packs to a thread", in_any_layout, rows=1100, width=1000, stray=20),
     Case("many rows", *SCHEDULES, small=False, rows=4099, width=520),
+    Case("frequent tokens", in_any_layout, rows=1100, width=72, vocabulary=5),
     Case("very wide", small=False, rows=3, width=300_001, vocabulary=5),
 ]
 SUITES = [Suite(embedding, _make, _CASES, per_row=("tokens",))]

@@ -5,8 +5,8 @@ from typing import Any, overload
 from torch import Tensor, empty_like
 
 from truewarp.ops.checks import FLOATS, check_like, check_number, check_pair, check_tensor, result_like
-from truewarp.ops.dispatch import Operator, is_plain_call
-from truewarp.ops.normalization import reference
+from truewarp.ops.dispatch import Backward, Operator, is_plain_call
+from truewarp.ops.normalization import backward, reference
 
 Pair = tuple[Tensor, Tensor]
 
@@ -16,12 +16,14 @@ _RMS_NORM = Operator(
     outputs="Tensor out, Tensor? second_out",
     reference=reference.rms_norm,
     attempt="try_rms_norm",
+    backward=Backward(backward.rms_norm),
 )
 _ADD_RMS_NORM = Operator(
     "add_rms_norm",
     inputs="Tensor x, Tensor residual, Tensor weight, float eps, float weight_offset",
     outputs="Tensor out, Tensor total",
     reference=reference.add_rms_norm,
+    backward=Backward(backward.add_rms_norm, saves=backward.save_total),
 )
 
 

@@ -50,6 +50,8 @@ def _cases(*shared: Any) -> list[Case]:
         Case("eps that matters", *shared, rows=37, width=264, scale=0.01, eps=1e-4),
         Case("squares that overflow fp16", *shared, rows=37, width=264, scale=3000.0),
         Case("per head", in_any_layout, *shared, rows=19, width=80, heads=(7,), per_head=True),
+        Case("widest gradient in registers", *shared, rows=5, width=8192),
+        Case("gradient read twice", *shared, rows=5, width=8200),
         Case("widest in registers", in_any_layout, *shared, rows=3, width=16384),
         Case("read twice", in_any_layout, *shared, rows=3, width=16392),
         Case("many rows", *SCHEDULES, *shared, small=False, rows=4099, width=328),

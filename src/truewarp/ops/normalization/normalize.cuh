@@ -33,6 +33,8 @@ class Norm {
       : inverse_width_(1.0 / std::max<int64_t>(width, 1)), eps_(eps), weight_offset_(weight_offset) {}
 
   __device__ float scale(float squares) const { return rsqrtf(fmaf(squares, inverse_width_, eps_)); }
+  __device__ float mean(float sum) const { return sum * inverse_width_; }
+  __device__ float factor(float weight) const { return weight + weight_offset_; }
 
   template <typename T>
   __device__ HeldPacks<T> scaled(HeldPacks<T> packs, float scale, const HeldPacks<T>& weights) const {
@@ -41,7 +43,7 @@ class Norm {
       Floats values = widen(packs[pack]);
       const Floats factors = widen(weights[pack]);
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) values[i] = values[i] * scale * (factors[i] + weight_offset_);
+      for (int i = 0; i < kPackSize; ++i) values[i] = values[i] * scale * factor(factors[i]);
       packs[pack] = round_to<T>(values);
     }
     return packs;
@@ -64,11 +66,11 @@ class Norm {
     for (auto rest = share.next(); !kWhole && rest.column < x.width; rest = rest.next())
       add_squares(rest, first_pass(rest));
 
-    const float factor = scale(team_reduce(squares, Sum{}, share.stride / kPackSize));
-    share.store(out, scaled(held, factor, weights));
+    const float row_scale = scale(team_reduce(squares, Sum{}, share.stride / kPackSize));
+    share.store(out, scaled(held, row_scale, weights));
 #pragma unroll 1
     for (auto rest = share.next(); !kWhole && rest.column < x.width; rest = rest.next())
-      rest.store(out, scaled(rest.load(x), factor, rest.load(weight)));
+      rest.store(out, scaled(rest.load(x), row_scale, rest.load(weight)));
   }
 
   static bool is_held(int64_t width) { return width <= kMaxThreads * kHeldPacks * kPackSize; }

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from truewarp.ops.checks import FLOATS, INDICES, check_like, check_pair, check_tensor, result_like
-from truewarp.ops.dispatch import Operator
-from truewarp.ops.rotary import reference
+from truewarp.ops.dispatch import Backward, Operator
+from truewarp.ops.rotary import backward, reference
 from truewarp.ops.rotary.table import rope_table as rope_table
 
 _ROPE = Operator(
@@ -13,6 +13,7 @@ _ROPE = Operator(
     inputs="Tensor q, Tensor k, Tensor positions, Tensor cos_sin, bool interleaved",
     outputs="Tensor q_out, Tensor k_out",
     reference=reference.rope,
+    backward=Backward(backward.rope, saves=backward.save_angles),
 )
 
 

@@ -12,7 +12,7 @@ struct Heads {
 };
 
 // A row is a group of heads. A token's groups are those of q and then those of k.
-template <typename T, bool kInterleaved, int kHeads>
+template <typename T, bool kInterleaved, int kHeads, bool kBackward>
 struct Rotate {
   uint32_t q_groups;
   Divisor groups;
@@ -44,7 +44,11 @@ struct Rotate {
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) packs[i] = share.load(in[i]);
     scheduling_fence();
-    const Angles angles = table.at(position.value(), columns);
+    Angles angles = table.at(position.value(), columns);
+    if constexpr (kBackward) {
+#pragma unroll
+      for (float& sin : angles.sin.values) sin = -sin;
+    }
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) share.store(out[i], rotated<kInterleaved>(packs[i], angles));
 #pragma unroll
@@ -52,6 +56,8 @@ struct Rotate {
   }
 };
 
+// Going backward, `q` and `k` are the upstream gradients, and turn the other way.
+template <bool kBackward>
 void rope(Tensor q, Tensor k, Tensor positions, Tensor cos_sin, bool interleaved, Tensor q_out,
           Tensor k_out) {
   const AngleTable table(cos_sin);
@@ -66,7 +72,7 @@ void rope(Tensor q, Tensor k, Tensor positions, Tensor cos_sin, bool interleaved
       const uint32_t q_groups = ceil_div(q.size(1), Chosen::kUnits);
       const uint32_t groups = q_groups + ceil_div(k.size(1), Chosen::kUnits);
       switch_flag(interleaved, [&](auto flag) {
-        const Rotate<T, decltype(flag)::value, Chosen::kUnits> work{
+        const Rotate<T, decltype(flag)::value, Chosen::kUnits, kBackward> work{
             q_groups, Divisor(groups), table, Indices(positions), {queries, keys}};
         launch_shares<1, Chosen::kWhole>(q, q.size(0) * groups, width, work);
       });
@@ -76,6 +82,7 @@ void rope(Tensor q, Tensor k, Tensor positions, Tensor cos_sin, bool interleaved
 
 }  // namespace
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(rope, rope);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rope, rope<false>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rope_backward, rope<true>);
 
 }  // namespace truewarp

@@ -102,7 +102,7 @@ class Suite:
 
 
 @contextlib.contextmanager
-def _poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations() -> Iterator[None]:
     """In this mode torch.empty fills with NaN, so a kernel's outputs and scratch space all start so."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
@@ -144,5 +144,5 @@ class Call:
     def __call__(self, **changes: Any) -> Outputs:
         """Return the outputs, in which whatever the kernel failed to write is NaN."""
         call = self.replace(**changes).fresh()
-        with _poisoned_allocations():
+        with poisoned_allocations():
             return call.invoke()
