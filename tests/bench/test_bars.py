@@ -6,9 +6,9 @@ import torch
 from truewarp.bench import page, session, tables
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
-from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS, loss_workloads
+from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS, TRAINING, TRAINING_PEER, loss_workloads
 
-_PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "Liger", "torch", ROLLOUT_PEER)
+_PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "Liger", "torch", ROLLOUT_PEER, TRAINING_PEER)
 
 
 @pytest.fixture
@@ -33,6 +33,13 @@ def rows():
         }
     for each in loss_workloads("cuda"):
         found[f"with_backward {each.name}"].facts = {"extra_bytes": 2**28}
+    found[f"training {TRAINING.shape}"].facts = {
+        "tokens": 16384,
+        "peak_bytes": 2**34,
+        "peer_peak_bytes": 2**36,
+        "last_loss": 11.0,
+        "peer_last_loss": 11.0,
+    }
     return found
 
 
@@ -76,6 +83,7 @@ def test_no_shape_of_linear_or_attention_escapes_a_bar(rows):
         ("host_time rms_norm Qwen3-8B, 16 rows", {"seconds": 4.0}, "eager rms_norm", "0.75"),
         ("rollout Qwen3-8B, batch 1", {"ceiling_share": 0.7}, "decode step", "70%"),
         ("rollout Qwen3-0.6B, batch 32", {"seconds": 3.1}, "whole rollout", "worst 0.97"),
+        ("training Qwen3-0.6B, 8x2048", {"seconds": 2.6}, "training step", "1.15"),
     ],
 )
 def test_one_slow_row_fails_its_bar_alone(rows, name, change, work, measured):
@@ -124,6 +132,11 @@ def test_the_memory_allowed_to_the_loss_grows_with_its_tokens(rows, tokens, allo
     assert _misses(rows) == {}
     facts["extra_bytes"] = (allowed + 0.01) * 2**30
     assert _only_miss(rows)[0].endswith("memory beyond the gradients")
+
+
+def test_a_training_step_may_not_buy_its_speed_with_memory(rows):
+    rows[f"training {TRAINING.shape}"].facts["peak_bytes"] *= 3
+    assert _only_miss(rows) == ("peak memory of that step", "75%", "no")
 
 
 def test_the_page_opens_with_the_bars_and_shows_every_row(rows):

@@ -10,6 +10,8 @@ from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ROLLOUT_PEER,
     ROLLOUTS,
+    TRAINING,
+    TRAINING_PEER,
     Workload,
     eager_workloads,
     loss_workloads,
@@ -92,6 +94,10 @@ def _extra_gibibytes(row: Row, _: Mapping[str, Row]) -> float:
     return row.facts["extra_bytes"] / 2**30
 
 
+def _memory_share(row: Row, _: Mapping[str, Row]) -> float | None:
+    return row.facts["peak_bytes"] / row.facts["peer_peak_bytes"] if row.peers else None
+
+
 def _host_growth(row: Row, others: Mapping[str, Row]) -> float | None:
     if (smaller := others.get(_SMALLER_BATCH[row.name])) is None:
         return None
@@ -165,5 +171,18 @@ def _engine_bars() -> Iterator[Bar]:
     yield Bar(work, peer, list(_SMALLER_BATCH), _host_growth, each=1.0, is_limit=True)
 
 
+def _training_step_bars() -> Iterator[Bar]:
+    rows = [f"training {TRAINING.shape}"]
+    yield Bar(f"training step, {TRAINING.shape}", TRAINING_PEER, rows, _against(TRAINING_PEER), each=1.2)
+    work = "peak memory of that step"
+    yield Bar(work, TRAINING_PEER, rows, _memory_share, each=0.6, style="{:.0%}", is_limit=True)
+
+
 def bars() -> list[Bar]:
-    return [*_operator_bars(workloads("cuda")), *_loss_bars(), *_host_bars(), *_engine_bars()]
+    return [
+        *_operator_bars(workloads("cuda")),
+        *_loss_bars(),
+        *_training_step_bars(),
+        *_host_bars(),
+        *_engine_bars(),
+    ]

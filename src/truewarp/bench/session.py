@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truewarp.bench import generation, losses, operators, processes, rollouts, startup, timing
+from truewarp.bench import generation, losses, operators, processes, rollouts, startup, timing, training
 from truewarp.bench.peers import from_flashinfer
 from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
-from truewarp.bench.workloads import ROLLOUTS, Workload, eager_workloads, loss_workloads, workloads
+from truewarp.bench.workloads import ROLLOUTS, TRAINING, Workload, eager_workloads, loss_workloads, workloads
 from truewarp.errors import InputError, TruewarpError
 from truewarp.ops.verification import machine
 
@@ -55,6 +55,7 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in ROLLOUTS
         ]
+        jobs.append(Job("training", TRAINING.shape, lambda _: training.measure(TRAINING, device)))
     jobs.append(Job("generate", generation.shape(device, model), lambda _: generation.measure(device, model)))
     jobs.append(Job("start", startup.shape(device), lambda _: startup.measure(device)))
     for wanted in filters:

@@ -94,6 +94,17 @@ def _decode_step(row: Row) -> tuple[str, ...]:
     return row.shape, step, f"{row.ceiling_share:.0%}", host, f"{row.facts['extra_bytes'] / 2**30:.2f} GiB"
 
 
+def _training(row: Row) -> Iterator[tuple[str, ...]]:
+    sides = [
+        ("truewarp", row.seconds, ""),
+        *((peer, seconds, "peer_") for peer, seconds in row.peers.items()),
+    ]
+    for name, seconds, prefix in sides:
+        speed = duration(seconds), f"{row.facts['tokens'] / seconds:,.0f}"
+        peak, loss = row.facts[f"{prefix}peak_bytes"], row.facts[f"{prefix}last_loss"]
+        yield row.shape, name, *speed, f"{peak / 2**30:.1f} GiB", f"{loss:.3f}"
+
+
 def _generation(row: Row) -> Iterator[tuple[str, ...]]:
     tokens, peer = row.facts["tokens"], row.fastest_peer
     for engine, seconds, ratio, differing in (
@@ -152,6 +163,11 @@ def _engine_tables(rows: Sequence[Row]) -> list[Table]:
             "Decode steps of those rollouts",
             ("model", "step", "weight bytes over copy bandwidth", "host time", "extra memory"),
             [_decode_step(row) for row in groups["rollout"]],
+        ),
+        Table(
+            "Training step",
+            ("model", "trained by", "step", "tokens/s", "peak memory", "last loss"),
+            [cells for row in groups["training"] for cells in _training(row)],
         ),
         Table(
             "Generation",

@@ -74,6 +74,23 @@ ROLLOUT_PEER = "cuBLAS and FlashInfer"
 
 
 @dataclasses.dataclass(frozen=True)
+class Batch:
+    """Random tokens for a training step, on a model with random weights."""
+
+    model: str
+    sequences: int
+    length: int
+
+    @property
+    def shape(self) -> str:
+        return f"{self.model}, {self.sequences}x{self.length}"
+
+
+TRAINING = Batch("Qwen3-0.6B", 8, 2048)
+TRAINING_PEER = "transformers"
+
+
+@dataclasses.dataclass(frozen=True)
 class _Sizes:
     models: dict[str, DecoderConfig]
     rows: tuple[int, ...]
