@@ -14,11 +14,12 @@ __device__ __forceinline__ Tangent tangent_at(float x) {
     const float cdf = normal_cdf<T>(x), density = 0.3989422804014327f * expf(-0.5f * x * x);
     return {x * cdf, fmaf(x, density, cdf)};
   } else {
+    // The sigmoid's slope is the product of its values at |y| and -|y|. As 1 - sigmoid, one would cancel.
     const float y = sigmoid_argument<kKind>(x);
-    const float sigmoid =
-        sizeof(T) == 2 ? fast_reciprocal(1.0f + fast_exp2(y * -kLog2E)) : 1.0f / (1.0f + expf(-y));
-    const float value = x * sigmoid;
-    return {value, fmaf(value * (1.0f - sigmoid), sigmoid_argument_slope<kKind>(x), sigmoid)};
+    const float tail = sizeof(T) == 2 ? fast_exp2(fabsf(y) * -kLog2E) : expf(-fabsf(y));
+    const float high = sizeof(T) == 2 ? fast_reciprocal(1.0f + tail) : 1.0f / (1.0f + tail);
+    const float low = tail * high, sigmoid = y < 0.0f ? low : high;
+    return {x * sigmoid, fmaf(x * (high * low), sigmoid_argument_slope<kKind>(x), sigmoid)};
   }
 }
 

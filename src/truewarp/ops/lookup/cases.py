@@ -15,6 +15,7 @@ _CASES = [
     Case("two packs to a thread", in_any_layout, rows=1100, width=1000, stray=20),
     Case("many rows", *SCHEDULES, small=False, rows=4099, width=520),
     Case("frequent tokens", in_any_layout, rows=1100, width=72, vocabulary=5),
+    Case("frequent tokens of an odd width", rows=700, width=77, vocabulary=5, stray=1),
     Case("very wide", small=False, rows=3, width=300_001, vocabulary=5),
 ]
 SUITES = [Suite(embedding, _make, _CASES, per_row=("tokens",))]

@@ -2,7 +2,7 @@
 // and the weight's is the sum of upstream * n over rows.
 //
 // One pass gives both. A team takes row after row, and keeps its part of the weight's gradient in registers.
-// Each block then adds up its teams in order, into one row of `partials`.
+// Each block then adds up its teams in a fixed tree, into one row of `partials`.
 #include "normalize.cuh"
 
 namespace truewarp {
@@ -67,17 +67,20 @@ struct Piece {
 __device__ __forceinline__ void store_block_sum(Floats sum, int team_size, const Row<float>& partial,
                                                 int64_t column) {
   __shared__ float of_thread[kPackSize][kMaxBlockThreads];
+  const int thread = threadIdx.x;
+  for (int half = blockDim.x / 2; half >= team_size; half /= 2) {
+    if (thread >= half && thread < 2 * half) {
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i) of_thread[i][threadIdx.x] = sum[i];
-  __syncthreads();
-  if (threadIdx.x < team_size) {
-    for (int other = threadIdx.x + team_size; other < blockDim.x; other += team_size) {
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) sum[i] += of_thread[i][other];
+      for (int i = 0; i < kPackSize; ++i) of_thread[i][thread] = sum[i];
     }
-    store(partial, column, round_to<float>(sum));
+    __syncthreads();
+    if (thread < half) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) sum[i] += of_thread[i][thread + half];
+    }
   }
-  __syncthreads();
+  if (thread < team_size) store(partial, column, round_to<float>(sum));
+  __syncthreads();  // The next call overwrites `of_thread`.
 }
 
 // A row that is too wide for registers has a block to itself. The rest of it is read twice, and the sums for

@@ -11,7 +11,7 @@ from truewarp.ops.dispatch import Gradients, zeros_view
 
 # Each block sums the weight's gradient over its own rows. Their number follows from the shapes alone.
 _ELEMENTS_PER_BLOCK = 2**14
-_MAX_BLOCKS = 1024
+_MAX_BLOCKS = 256  # About as many as Hopper runs at once.
 
 
 def _differentiate(

@@ -1,5 +1,6 @@
 """An operator's gradients against float64 autograd, beside plain PyTorch's in the same dtype."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -15,6 +16,8 @@ from truewarp.ops.verification.views import LAYOUTS, map_tensors
 
 # Arguments that are fp32 in any call, and are not learnt.
 _SETTINGS = ("cos_sin", "temperature")
+# Errors cannot be compared on a handful of values, so a smaller gradient is drawn several times.
+_LEAST_VALUES = 256
 
 
 def on_leaves(call: Call) -> tuple[Call, list[str], list[Tensor]]:
@@ -36,7 +39,12 @@ def on_leaves(call: Call) -> tuple[Call, list[str], list[Tensor]]:
 
 
 def _pull_back(outputs: Outputs, leaves: list[Tensor], upstream: Outputs) -> Outputs:
-    return torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True)
+    """`upstream` and the results have a first dimension that counts the draws."""
+    found = [
+        torch.autograd.grad(outputs, leaves, draw, retain_graph=True, materialize_grads=True)
+        for draw in zip(*upstream, strict=True)
+    ]
+    return tuple(torch.stack(draws) for draws in zip(*found, strict=True))
 
 
 def _of_kernels(call: Call, upstream: Outputs) -> Outputs:
@@ -71,8 +79,9 @@ def faults(call: Call, *, layouts: bool = False) -> Iterator[str]:
     They must be as accurate as `accuracy.judge` asks of outputs, and repeat bit for bit. With `layouts`,
     they must be as accurate when the inputs and the upstream gradients are awkward views.
     """
-    device, names = call.draw.device, on_leaves(call)[1]
-    upstream = tuple(Draw(device, out.dtype, 1 + i).normal(*out.shape) for i, out in enumerate(call()))
+    device, (_, names, leaves) = call.draw.device, on_leaves(call)
+    draws = math.ceil(_LEAST_VALUES / min(leaf.numel() or _LEAST_VALUES for leaf in leaves))
+    upstream = tuple(Draw(device, out.dtype, 1 + i).normal(draws, *out.shape) for i, out in enumerate(call()))
     plain = _of_reference(call, upstream, lambda tensor: tensor)
     exact = _of_reference(call, upstream, Tensor.double)
 
