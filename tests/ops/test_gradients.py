@@ -124,3 +124,11 @@ def test_rope_and_the_residual_sum_keep_no_input_alive(device):
         total = ops.add_rms_norm(x, y, draw.normal(64))[1]
     assert total.data_ptr() in saved
     assert {x.data_ptr(), y.data_ptr()}.isdisjoint(saved)
+
+
+def test_inductor_compiles_the_backward_of_a_block(device):
+    block = _Block(device)
+    torch.compiler.reset()
+    compiled = torch.compile(block.__call__, fullgraph=True)
+    # Inductor may add a shared weight's gradients in another order.
+    torch.testing.assert_close(block.gradients(compiled()), block.gradients(block()), rtol=1e-4, atol=1e-4)
