@@ -6,9 +6,18 @@ import torch
 from truewarp.bench import page, session, tables
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
-from truewarp.bench.workloads import ROLLOUT_PEER, ROLLOUTS, TRAINING, TRAINING_PEER, loss_workloads
+from truewarp.bench.workloads import (
+    DETERMINISTIC_FLASH,
+    ROLLOUT_PEER,
+    ROLLOUTS,
+    TRAINING,
+    TRAINING_PEER,
+    UNSHARED,
+    loss_workloads,
+)
 
 _PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "Liger", "torch", ROLLOUT_PEER, TRAINING_PEER)
+_PEERS += (DETERMINISTIC_FLASH, UNSHARED)
 
 
 @pytest.fixture

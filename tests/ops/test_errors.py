@@ -127,6 +127,8 @@ def _shorter(dimension):
         ("attention", "v", _shorter(0)),
         ("attention", "cu_seqlens_q", lambda offsets: offsets[:0]),
         ("attention", "cu_seqlens_k", _shorter(0)),
+        ("attention", "cu_prompts", torch.zeros(0, dtype=torch.int32)),
+        ("attention", "cu_prompts", torch.zeros(1, 2, dtype=torch.int32)),
         ("attention", "scale", 0.0),
         ("attention", "max_seqlen_k", -1),
         ("paged_attention", "k_cache", _shorter(3)),

@@ -33,10 +33,16 @@ def test_triton_kernels_are_accurate_in_the_interpreter(operator):
     assert [outcome for outcome in outcomes if any(outcome["faults"])] == []
 
 
+def test_attentions_gradients_are_accurate_in_the_interpreter():
+    outcomes = run_triton("differentiate", "attention")
+    assert [outcome["faults"] for outcome in outcomes] == [[], [], []]
+
+
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_triton_kernels_compile_and_fit(capability):
     kernels = run_triton("compile", str(capability))
-    assert {kernel["name"] for kernel in kernels} == {"linear_kernel", "attention_kernel", "join_kernel"}
+    names = ["linear", "attention", "join", "paginate", "query_gradients", "key_gradients"]
+    assert {kernel["name"] for kernel in kernels} == {f"{name}_kernel" for name in names}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
     # Decode and prefill must use one matrix instruction, or their sums could differ.
     assert {kernel["wgmma"] for kernel in kernels if kernel["name"] == "attention_kernel"} == {

@@ -1,6 +1,7 @@
-"""Runs the Triton launchers on CPU tensors: `interpret OPERATOR`, or `compile CAPABILITY`.
+"""Runs the Triton launchers on CPU tensors.
 
-Both change Triton for the whole process, so tests run this as a program. It prints a JSON list.
+The modes are `interpret OPERATOR`, `differentiate attention` and `compile CAPABILITY`. They change Triton
+for the whole process, so tests run this as a program. It prints a JSON list.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ import pkgutil
 import sys
 
 MODE, SUBJECT = sys.argv[1:]
-os.environ["TRITON_INTERPRET"] = str(int(MODE == "interpret"))
+os.environ["TRITON_INTERPRET"] = str(int(MODE != "compile"))
 
 import torch  # noqa: E402
 import triton  # noqa: E402
@@ -18,7 +19,9 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from truewarp import ops  # noqa: E402
 from truewarp.ops import dispatch, gpu  # noqa: E402
-from truewarp.ops.verification import accuracy, trials  # noqa: E402
+from truewarp.ops.softmax_attention import backward  # noqa: E402
+from truewarp.ops.verification import accuracy, gradients, trials  # noqa: E402
+from truewarp.ops.verification.suite import Draw  # noqa: E402
 
 
 def route_to_triton(capability):
@@ -29,14 +32,14 @@ def route_to_triton(capability):
 def shortened(trial):
     """The interpreter manages some tens of tiles a second, so an attention case keeps only a few requests."""
     requests = trial.case.parameters.get("requests")
-    if requests is None:
+    if requests is None or "prompts" in trial.case.parameters:
         return {}
     if trial.dtype == torch.float32:
         return {"requests": [(1, 300), (5, 5)]}
     return {"requests": requests if len(requests) <= 4 else [requests[1], requests[2], requests[4]]}
 
 
-def interpret(operator):
+def prepare_interpreter():
     from triton.runtime import interpreter
 
     def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
@@ -49,6 +52,10 @@ def interpret(operator):
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     route_to_triton(90)
+
+
+def interpret(operator):
+    prepare_interpreter()
     for trial in trials.trials("cpu"):
         # The interpreter miscomputes bf16.
         wanted = trial.dtype == torch.float16 or (trial.dtype == torch.float32 and trial.case.typical)
@@ -56,6 +63,27 @@ def interpret(operator):
             call = trial.call(**shortened(trial))
             outputs = zip(call(), accuracy.plain(call), accuracy.exact(call), strict=True)
             yield {"case": str(trial), "faults": [accuracy.judge(*output)[1] for output in outputs]}
+
+
+def differentiate(operator):
+    prepare_interpreter()
+    dispatch.Operator._find_backward = lambda operator, device: pkgutil.resolve_name(
+        operator.backward.function
+    )
+    suite = trials.suites()[operator]
+    batches = {
+        "causal": {"requests": [(3, 0), (9, 4), (0, 5), (70, 200)], "heads": (4, 2)},
+        "non-causal": {"requests": [(3, 0), (25, 70)], "heads": (3, 1), "causal": False},
+        "shared": {"requests": [(2, 2), (70, 70), (5, 9), (9, 3)], "heads": (3, 1), "prompts": [1, 4]},
+    }
+    for name, batch in batches.items():
+        call = suite.call(Draw("cpu", torch.float16), dim=24, **batch)
+        # Rows before the first request, and after the last, belong to none.
+        for offsets, tensors in (("cu_seqlens_q", "q"), ("cu_seqlens_k", "kv")):
+            call = call.map(lambda x: torch.cat([x[:2], x, x[:3]]), [*tensors]).map(
+                lambda x: x + 2, [offsets]
+            )
+        yield {"case": name, "faults": list(gradients.faults(call))}
 
 
 class AbsentGpu:
@@ -87,8 +115,16 @@ def compile_for(capability):
     for dim in (128, 256):
         cache, offsets = torch.empty(256, 16, 2, dim, dtype=torch.float16), torch.tensor([0, 1])
         ops.paged_attention(cache[0, :1], cache, cache, offsets, offsets[1:], torch.arange(256)[None])
+        q, lse = cache[0], torch.empty(16, 2)
+        backward.packed(q, q, q, offsets, offsets, None, True, 1.0, 0, 0, q, lse, [q, lse], {"q", "k", "v"})
+    ops.attention(q, q, q, offsets, offsets, cu_prompts=offsets)
     for kernel in compiled:
         yield {"name": kernel.name, "shared": kernel.metadata.shared, "wgmma": "wgmma" in kernel.asm["ptx"]}
 
 
-print(json.dumps(list(interpret(SUBJECT) if MODE == "interpret" else compile_for(int(SUBJECT)))))
+MODES = {
+    "interpret": interpret,
+    "differentiate": differentiate,
+    "compile": lambda text: compile_for(int(text)),
+}
+print(json.dumps(list(MODES[MODE](SUBJECT))))

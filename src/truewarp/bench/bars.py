@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
+    ATTENTION_TRAINING,
+    DETERMINISTIC_FLASH,
     ROLLOUT_PEER,
     ROLLOUTS,
     TRAINING,
     TRAINING_PEER,
+    UNSHARED,
     Workload,
+    attention_training_workloads,
     eager_workloads,
     loss_workloads,
     workloads,
@@ -151,6 +155,17 @@ def _loss_bars() -> Iterator[Bar]:
         yield Bar(work, "", rows, _extra_gibibytes, each=limit, style="{:.2f} GiB", is_limit=True)
 
 
+def _attention_training_bars() -> Iterator[Bar]:
+    def names(shared: bool) -> list[str]:
+        chosen = [each for each in attention_training_workloads() if ("prompts" in each.parameters) == shared]
+        return [f"{ATTENTION_TRAINING} {each.shape}" for each in chosen]
+
+    work = "attention with backward, 1k to 16k"
+    yield Bar(work, DETERMINISTIC_FLASH, names(shared=False), _against(DETERMINISTIC_FLASH), each=1.0)
+    work = "attention on a shared prompt, forward and with backward"
+    yield Bar(work, "the unshared call", names(shared=True), _against(UNSHARED), each=2.0)
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -183,6 +198,7 @@ def bars() -> list[Bar]:
         *_operator_bars(workloads("cuda")),
         *_loss_bars(),
         *_training_step_bars(),
+        *_attention_training_bars(),
         *_host_bars(),
         *_engine_bars(),
     ]

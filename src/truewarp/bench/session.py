@@ -9,10 +9,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truewarp.bench import generation, losses, operators, processes, rollouts, startup, timing, training
+from truewarp.bench import (
+    attention_training,
+    generation,
+    losses,
+    operators,
+    processes,
+    rollouts,
+    startup,
+    timing,
+    training,
+)
 from truewarp.bench.peers import from_flashinfer
 from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
-from truewarp.bench.workloads import ROLLOUTS, TRAINING, Workload, eager_workloads, loss_workloads, workloads
+from truewarp.bench.workloads import (
+    ATTENTION_TRAINING,
+    ROLLOUTS,
+    TRAINING,
+    Workload,
+    attention_training_workloads,
+    eager_workloads,
+    loss_workloads,
+    workloads,
+)
 from truewarp.errors import InputError, TruewarpError
 from truewarp.ops.verification import machine
 
@@ -51,6 +70,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         for each in loss_workloads(device.type)
     ]
     if device.type == "cuda":
+        jobs += [
+            Job(ATTENTION_TRAINING, each.shape, functools.partial(attention_training.measure, each, device))
+            for each in attention_training_workloads()
+        ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         jobs += [
             Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in ROLLOUTS

@@ -254,6 +254,22 @@ def loss_workloads(device_type: str) -> list[Workload]:
     return found + [_loss("Qwen3-8B", QWEN3_8B, 10 * sizes.loss_rows)] * (device_type == "cuda")
 
 
+ATTENTION_TRAINING, BACKWARD = "attention_training", "with backward"
+DETERMINISTIC_FLASH, UNSHARED = "torch flash, deterministic", "unshared"
+
+
+def attention_training_workloads() -> Iterator[Workload]:
+    for name, model in GPU_MODELS.items():
+        common = {"heads": (model.heads, model.kv_heads), "dim": model.head_dim, "return_lse": False}
+        for requests, keys in ((16, 1024), (8, 2048), (4, 4096), (1, 16384)):
+            batch = {"requests": [(keys, keys)] * requests, "max_seqlen_q": keys, "max_seqlen_k": keys}
+            yield Workload("attention", f"{name} {requests}x{keys} {BACKWARD}", common | batch)
+        requests_sharing = [(4096, 4096), *[(256, 256)] * 8]
+        shared = {"requests": requests_sharing, "prompts": [0, 9], "max_seqlen_q": 4096, "max_seqlen_k": 4352}
+        for passes in ("forward", BACKWARD):
+            yield Workload("attention", f"{name} shared prompt 4096 + 8x256 {passes}", common | shared)
+
+
 def another(call: Call) -> Call:
     """Return the same work on other memory. Lookup and page tables stay, as they would in a model."""
     if call.suite.name == "embedding":
@@ -281,4 +297,7 @@ def matrix_flops(workload: Workload) -> int:
         return 2 * sizes["rows"] * sizes["vocabulary"] * sizes["k"]
     # The causal mask hides a triangle of the scores.
     scores = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in sizes.get("requests", ()))
+    for prompt, end in itertools.pairwise(sizes.get("prompts", ())):
+        (_, keys), *continuations = sizes["requests"][prompt:end]
+        scores += keys * sum(queries for queries, _ in continuations)
     return 4 * scores * sizes["heads"][0] * sizes["dim"] if scores else 0

@@ -80,8 +80,8 @@ class Operator:
     outputs, so its reference is called like a kernel.
 
     `hopper` names a native function that only Hopper's library has. There it is offered each call
-    before the launcher, and returns whether it took it. For a fusion that only Hopper has, `parts` is
-    the kernel for every other call, made of other operators.
+    before the launcher, and returns whether it took it. `parts` takes the place of a native function
+    that does not exist, as for a fusion that only Hopper has, and is made of other operators.
 
     `attempt` names a native function that checks its own arguments, and returns whether it ran. Once the
     kernel has been found for a device, it is in `attempts` for the public function to try first.
@@ -178,10 +178,10 @@ class Operator:
         library = native.library(device)
         if library is None:
             return self._run_reference
-        if self._parts:
+        if self._triton and device.type == "cuda":
+            kernel: Callable[..., None] = functools.partial(_launch_on, device, _resolve(self._triton))
+        elif self._parts:
             kernel = self._parts
-        elif self._triton and device.type == "cuda":
-            kernel = functools.partial(_launch_on, device, pkgutil.resolve_name(self._triton))
         else:
             kernel = getattr(library, self.name)
         if self._hopper and hasattr(library, self._hopper):

@@ -83,7 +83,7 @@ def _rope_write_kv(call: Call) -> Run:
     return lambda: (prepare(call["q"], q_weight), *write(prepare(call["k"], k_weight)))
 
 
-def _attention(call: Call, backend: SDPBackend) -> Run:
+def attention(call: Call, backend: SDPBackend) -> Run:
     """torch has no paged attention, so it is handed contiguous keys. All requests have one length."""
     requests, keys = len(call["cu_seqlens_q"]) - 1, call["max_seqlen_k"]
     if "page_table" in call.arguments:
@@ -176,7 +176,7 @@ def peers(call: Call) -> dict[str, Peer]:
         backends = {"torch SDPA": SDPBackend.FLASH_ATTENTION}
         if on_gpu:
             backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "torch flash": SDPBackend.FLASH_ATTENTION}
-        return {name: functools.partial(_attention, backend=backend) for name, backend in backends.items()}
+        return {name: functools.partial(attention, backend=backend) for name, backend in backends.items()}
     found = {"cuBLAS" if on_gpu and operator == "linear" else "torch": _EAGER[operator]}
     if operator == "linear" and not on_gpu:
         found["torch in fp32"] = _linear_in_fp32

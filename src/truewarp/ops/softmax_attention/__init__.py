@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from truewarp.ops.checks import FLOATS, INDICES, check_like, check_number, check_tensor, result_like
-from truewarp.ops.dispatch import Operator
+from truewarp.ops.dispatch import Backward, Operator
 from truewarp.ops.softmax_attention import reference
 
 MAX_HEAD_SIZE = 256
@@ -26,6 +26,28 @@ _ATTENTION = Operator(
     outputs="Tensor out, Tensor? lse",
     reference=reference.attention,
     triton="truewarp.ops.softmax_attention.launch:attention",
+    backward=Backward("truewarp.ops.softmax_attention.backward:unshared", needs_outputs=True),
+)
+
+
+def _with_repeated_prompts(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, cu_prompts: Tensor,
+    *rest: Any,
+) -> None:  # fmt: skip
+    k, v, cu_seqlens_k = reference.repeat_prompts(k, v, cu_seqlens_k, cu_prompts)
+    _ATTENTION.run(q, k, v, cu_seqlens_q, cu_seqlens_k, None, *rest)
+
+
+# Either way of running it puts each key at its absolute position, so the usual kernels give the usual bits.
+_SHARED_PROMPT_ATTENTION = Operator(
+    "shared_prompt_attention",
+    inputs="Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor cu_prompts, "
+    "bool causal, float scale, SymInt max_seqlen_q, SymInt max_seqlen_k",
+    outputs="Tensor out, Tensor? lse",
+    reference=reference.shared_prompt_attention,
+    triton="truewarp.ops.softmax_attention.prompts:attention",
+    parts=_with_repeated_prompts,
+    backward=Backward("truewarp.ops.softmax_attention.backward:packed", needs_outputs=True),
 )
 
 
@@ -46,6 +68,7 @@ def _check_groups(name: str, keys: Tensor, q: Tensor) -> None:
 
 
 def _attend(
+    operator: Operator,
     tensors: tuple[Any, ...],
     causal: bool,
     scale: float | None,
@@ -54,16 +77,18 @@ def _attend(
     return_lse: bool,
     out: Tensor | None,
 ) -> Any:
-    q = tensors[0]
+    q, k, v = tensors[:3]
     # A tile's largest score is found before scaling, which needs a scale that keeps their order.
     scale = q.shape[2] ** -0.5 if scale is None else check_number("scale", scale, 1e-30)
     hints = [
         0 if hint is None else check_number(name, hint, 0, integer=True)
         for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k))
     ]
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    # The backward kernels start from the log-sum-exp.
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse or trains else None
     outputs = (result_like(out, q, apart_from=tensors[:3]), lse)
-    outputs = _ATTENTION((*tensors, bool(causal), scale, *hints), outputs, callers_out=out is not None)
+    outputs = operator((*tensors, bool(causal), scale, *hints), outputs, callers_out=out is not None)
     return outputs if return_lse else outputs[0]
 
 
@@ -74,6 +99,7 @@ def attention(
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
+    cu_prompts: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
     max_seqlen_q: int | None = None,
@@ -89,6 +115,11 @@ def attention(
     request, gives zeros. `return_lse` adds the fp32 natural log-sum-exp of the scaled scores,
     [tokens, heads], which is -inf for such a query.
 
+    `cu_prompts` lets requests share a prompt. Of requests `cu_prompts[p]` to `cu_prompts[p + 1]`, the
+    first is the prompt and the others continue it: each has the prompt's keys followed by its own, and
+    gets the bits that it would with a copy of them. With [0, 3, 5], requests 1 and 2 continue request 0,
+    and 4 continues 3. Requests outside these ranges stand alone.
+
     The maximum lengths only guide scheduling: a wrong one costs time and changes no bit.
 
     Outside the promise: an infinite or NaN value can turn the outputs of a few earlier queries of its
@@ -99,8 +130,13 @@ def attention(
     check_like("v", v, k.shape, q)
     _check_groups("k", k, q)
     check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INDICES, q.device)
-    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, None)
-    return _attend(tensors, causal, scale, max_seqlen_q, max_seqlen_k, return_lse, out)
+    if cu_prompts is not None:
+        check_tensor("cu_prompts", cu_prompts, ("prompts + 1",), INDICES, q.device)
+        if not cu_prompts.shape[0]:
+            raise ValueError("cu_prompts is empty; it starts with 0 even when there is no prompt")
+    operator = _ATTENTION if cu_prompts is None else _SHARED_PROMPT_ATTENTION
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, cu_prompts)
+    return _attend(operator, tensors, causal, scale, max_seqlen_q, max_seqlen_k, return_lse, out)
 
 
 def paged_attention(
@@ -124,6 +160,8 @@ def paged_attention(
     `kv_lengths[b]` keys, this call's own included, and its key i lies in row `i % page_size` of page
     `page_table[b, i // page_size]`. Nothing past a request's length is read. One call may mix prefill
     and decode. A page id outside the cache is clamped into it, and a length to the table's width.
+
+    Its gradients come from the reference, in quadratic memory. Train with `attention`.
     """
     requests = _check_queries(q, cu_seqlens_q)
     check_like("k_cache", k_cache, ("pages", "page_size", "heads", q.shape[2]), q)
@@ -134,4 +172,4 @@ def paged_attention(
     check_tensor("kv_lengths", kv_lengths, (requests,), INDICES, q.device)
     check_tensor("page_table", page_table, (requests, "pages"), INDICES, q.device)
     tensors = (q, k_cache, v_cache, cu_seqlens_q, kv_lengths, page_table)
-    return _attend(tensors, causal, scale, max_seqlen_q, max_seqlen_k, return_lse, out)
+    return _attend(_ATTENTION, tensors, causal, scale, max_seqlen_q, max_seqlen_k, return_lse, out)

@@ -28,8 +28,15 @@ def _offsets(draw: Draw, lengths: Sequence[int]) -> Tensor:
 
 
 def _make_packed(
-    draw: Draw, requests: Sequence[tuple[int, int]], heads: tuple[int, int], dim: int, **options: Any
+    draw: Draw,
+    requests: Sequence[tuple[int, int]],
+    heads: tuple[int, int],
+    dim: int,
+    prompts: Sequence[int] | None = None,
+    **options: Any,
 ) -> Arguments:
+    if prompts is not None:
+        options["cu_prompts"] = _indices(draw, prompts)
     queries, keys = [request[0] for request in requests], [request[1] for request in requests]
     return {
         "q": draw.normal(sum(queries), heads[0], dim, scale=2.0),
@@ -106,6 +113,15 @@ def _with_or_without_lse(call: Call) -> Comparisons:
     yield "no log-sum-exp", call(return_lse=False), call()[:1]
 
 
+def _shared_or_not(call: Call) -> Comparisons:
+    k, v, offsets = reference.repeat_prompts(call["k"], call["v"], call["cu_seqlens_k"], call["cu_prompts"])
+    yield (
+        "a copy of the prompt for each continuation",
+        call(),
+        call(k=k, v=v, cu_seqlens_k=offsets, cu_prompts=None),
+    )
+
+
 def _spans(call: Call, spans: Sequence[tuple[int, int, int, int]]) -> tuple[Call, Tensor]:
     """Return a paged call on (request, first row of q, rows, keys) spans, and its rows in `call`."""
     requests, starts, counts, keys = zip(*spans, strict=True)
@@ -166,6 +182,17 @@ _KEYLESS = [(3, 0), (40, 9), (70, 70), (1, 0)]
 # Enough for a GPU's blocks to take several items each.
 _SHORT_CROWD = [(1, 1 + index * 53 % 200) for index in range(70)] + [(0, 0), (2, 1300)]
 _CROWD = [(1 if index % 9 else 23, 23 + index * 61 % 1300) for index in range(140)]
+# Prompts that end inside a page, at the end of one and before any key, between requests that stand alone.
+_CONTINUED: dict[str, Any] = {
+    "requests": [(n, n) for n in (3, 4, 70, 60, 0, 1, 64, 9, 0, 5, 2)],
+    "prompts": [2, 6, 8, 10],
+}
+# A prompt without queries, and continuations with fewer queries than keys of their own, and with more.
+_UNEVEN: dict[str, Any] = {"requests": [(0, 150), (5, 20), (40, 3), (160, 0)], "prompts": [0, 4]}
+_SAMPLED: dict[str, Any] = {
+    "requests": [(n, n) for n in (1000, 300, 24, 25, 130, 255, 1, 200)],
+    "prompts": [0, 5, 8],
+}
 
 
 def _prompt(name: str, length: int, *more: Any, **parameters: Any) -> Case:
@@ -181,6 +208,12 @@ _PACKED_CASES = [
     Case("non-causal", requests=_MIXED + _KEYLESS, causal=False, **_THREES),
     Case("queries that see no key", requests=_KEYLESS, **_USUAL),
     Case("sharp scores", requests=_MIXED, scale=1.5, **_USUAL),
+    Case("shared prompts", _shared_or_not, _with_any_hints, typical=True, **_CONTINUED, **_USUAL),
+    Case("uneven continuations", _shared_or_not, **_UNEVEN, **_USUAL),
+    Case("non-causal continuations", _shared_or_not, in_any_layout, causal=False, **_UNEVEN, **_THREES),
+    Case(
+        "long shared prompts", _shared_or_not, _with_any_hints, small=False, **_SAMPLED, **_USUAL, dtypes=BF16
+    ),
     _prompt("a long prompt", 4200, _with_any_hints, **_USUAL, dtypes=()),
     _prompt("four segments", 2100, on_any_threads, heads=(2, 1), dim=64, gpu_dtypes=()),
     _prompt("a prompt in groups of 3", 1100, **_THREES, dtypes=FP16),

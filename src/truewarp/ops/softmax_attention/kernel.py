@@ -20,6 +20,13 @@ The tokens before the first request, and those after the last, count as two more
 import triton
 import triton.language as tl
 
+from truewarp.ops.softmax_attention.ragged import (
+    find_request,
+    first_tile,
+    load_channels,
+    load_index,
+    request_start,
+)
 from truewarp.ops.softmax_attention.softmax import (
     absorb,
     empty_state,
@@ -28,45 +35,6 @@ from truewarp.ops.softmax_attention.softmax import (
     segment_count,
     segment_start,
 )
-
-
-@triton.jit
-def _index(pointer, limit):
-    """Load an index that is not to be trusted."""
-    return tl.minimum(tl.maximum(tl.load(pointer), 0), limit).to(tl.int32)
-
-
-@triton.jit
-def _first_token(request, cu_seqlens_q, requests, tokens):
-    """Also serves the two requests without keys, -1 and `requests`, and the end of the latter."""
-    stored = _index(cu_seqlens_q + tl.minimum(tl.maximum(request, 0), requests), tokens)
-    return tl.where(request < 0, 0, tl.where(request > requests, tokens, stored))
-
-
-@triton.jit
-def _first_tile(request, first_token, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """Leaving one spare tile for each request keeps tiles within requests without a prefix sum."""
-    return first_token * GROUP // ROWS + request + 1
-
-
-@triton.jit
-def _find_request(tile, cu_seqlens_q, requests, tokens, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    low, high = tl.cast(-1, tl.int32), requests
-    while low < high:
-        middle = (low + high + 1) // 2
-        reached = _first_tile(middle, _index(cu_seqlens_q + middle, tokens), GROUP, ROWS) <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-    return low
-
-
-@triton.jit
-def _load_channels(rows, stride, wanted, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
-    """Load a head from each of the pointers `rows`, or zeros where `wanted`, if given, is false."""
-    channels = tl.arange(0, PADDED_DIM)
-    mask = tl.full((1, 1), True, tl.int1) if wanted is None else wanted[:, None]
-    if DIM < PADDED_DIM:
-        mask = mask & (channels < DIM)[None, :]
-    return tl.load(rows[:, None] + channels.to(tl.int64)[None, :] * stride, mask=mask, other=0.0)
 
 
 @triton.jit
@@ -89,11 +57,11 @@ def _absorb_keys(
         else:
             k_rows = k + position.to(tl.int64) * k_strides[1]
             v_rows = v + position.to(tl.int64) * v_strides[1]
-        k_tile = _load_channels(k_rows, k_strides[3], stored, DIM, q.shape[1])
+        k_tile = load_channels(k_rows, k_strides[3], stored, DIM, q.shape[1])
         scores = tl.dot(q, k_tile.T, input_precision="ieee")
         if MASKED:
             scores = tl.where(position[None, :] < visible[:, None], scores, -float("inf"))
-        state = absorb(state, scores, _load_channels(v_rows, v_strides[3], stored, DIM, q.shape[1]), scale)
+        state = absorb(state, scores, load_channels(v_rows, v_strides[3], stored, DIM, q.shape[1]), scale)
     return state
 
 
@@ -125,17 +93,17 @@ def attention_kernel(
     # Late tiles see the most keys, so they start first.
     order = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = order // KV_HEADS, (order % KV_HEADS).to(tl.int64)
-    request = _find_request(tile, cu_seqlens_q, requests, tokens, GROUP, ROWS)
-    first_token = _first_token(request, cu_seqlens_q, requests, tokens)
-    query_count = _first_token(request + 1, cu_seqlens_q, requests, tokens) - first_token
-    first_row = (tile - _first_tile(request, first_token, GROUP, ROWS)) * ROWS
+    request = find_request(tile, cu_seqlens_q, requests, tokens, GROUP, ROWS)
+    first_token = request_start(request, cu_seqlens_q, requests, tokens)
+    query_count = request_start(request + 1, cu_seqlens_q, requests, tokens) - first_token
+    first_row = (tile - first_tile(request, first_token, GROUP, ROWS)) * ROWS
 
     first_key, key_count = 0, 0
     if (request >= 0) & (request < requests):
-        key_count = _index(key_extents + request, key_capacity)
+        key_count = load_index(key_extents + request, key_capacity)
         if not PAGE_SIZE:
             first_key = key_count
-            key_count = tl.maximum(_index(key_extents + request + 1, key_capacity) - first_key, 0)
+            key_count = tl.maximum(load_index(key_extents + request + 1, key_capacity) - first_key, 0)
     used = tl.maximum(tl.minimum(segment_count(key_count), parts), 1)
     if (first_row < 0) | (first_row // GROUP >= query_count) | (tl.program_id(1) >= used):
         return
@@ -143,7 +111,7 @@ def attention_kernel(
     row = first_row + tl.arange(0, ROWS)
     wanted = row // GROUP < query_count
     token, head = (first_token + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
-    queries = _load_channels(
+    queries = load_channels(
         q + token * q_strides[0] + head * q_strides[1], q_strides[2], wanted, DIM, PADDED_DIM
     )
 
@@ -194,7 +162,7 @@ def join_kernel(
     """Fold one head of one token. A record holds the values, the top, the mass, and padding to 16 bytes."""
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     state = empty_state(1, PADDED_DIM)
-    for part in tl.range(0, _index(parts_used + tl.program_id(0) // HEADS, parts), num_stages=4):
+    for part in tl.range(0, load_index(parts_used + tl.program_id(0) // HEADS, parts), num_stages=4):
         record = partials + (row * parts + part) * (PADDED_DIM + 4)
         values = tl.load(record[:, None] + tl.arange(0, PADDED_DIM)[None, :])
         state = fold(state, (tl.load(record + PADDED_DIM), tl.load(record + PADDED_DIM + 1), values))

@@ -49,7 +49,7 @@ def attention(
     if not tokens:
         return
     requests, kv_heads = cu_seqlens_q.shape[0] - 1, k.shape[-2]
-    group, padded_dim = heads // kv_heads, max(16, 1 << (dim - 1).bit_length())
+    group, padded_dim = heads // kv_heads, schedule.pad_head(dim)
     key_capacity = k.shape[0] if page_table is None else k.shape[1] * page_table.shape[1]
     if max(tokens * group, key_capacity) > _MAX_POSITIONS:
         raise ValueError(f"attention takes at most {_MAX_POSITIONS} keys, and as many queries per KV head")

@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -45,3 +47,23 @@ def attention(
         if start < end and len(keys):
             out[start:end], lse[start:end] = _attend(q[start:end], keys, values, causal, scale)
     return out, lse
+
+
+def repeat_prompts(k: Tensor, v: Tensor, cu_seqlens_k: Tensor, cu_prompts: Tensor) -> tuple[Tensor, ...]:
+    """Return the keys, values and offsets of the call in which each request has a copy of its prompt's."""
+    own = [slice(*span) for span in itertools.pairwise(cu_seqlens_k.clamp(0, len(k)).tolist())]
+    spans = [[span] for span in own]
+    for prompt, end in itertools.pairwise(cu_prompts.clamp(0, len(own)).tolist()):
+        for request in range(prompt + 1, end):
+            spans[request] = [own[prompt], own[request]]
+    lengths = [sum(len(k[span]) for span in request) for request in spans]
+    k, v = (torch.cat([x[:0], *(x[span] for request in spans for span in request)]) for x in (k, v))
+    return k, v, torch.tensor([0, *itertools.accumulate(lengths)], device=k.device)
+
+
+def shared_prompt_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, cu_prompts: Tensor,
+    causal: bool, scale: float, *_scheduling_hints: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    k, v, cu_seqlens_k = repeat_prompts(k, v, cu_seqlens_k, cu_prompts)
+    return attention(q, k, v, cu_seqlens_q, cu_seqlens_k, None, causal, scale)

@@ -9,6 +9,10 @@ from truewarp.ops.gpu import Gpu, ceil_div
 WORKSPACE_LIMIT = 256 << 20
 
 
+def pad_head(dim: int) -> int:
+    return max(16, 1 << (dim - 1).bit_length())
+
+
 class Sizes(NamedTuple):
     tokens: int
     requests: int
@@ -57,7 +61,7 @@ def spread_on_hopper(sizes: Sizes, gpu: Gpu) -> Spread:
 
 
 class Tile(NamedTuple):
-    """The Triton kernel's."""
+    """A Triton kernel's."""
 
     rows: int
     keys: int
@@ -81,3 +85,14 @@ def choose_split(sizes: Sizes, tile: Tile, gpu: Gpu) -> tuple[int, int]:
     wanted = gpu.multiprocessors * (8 if full_tiles <= ragged_tiles else 1)
     workers = min(parts, wanted // max(full_tiles, ragged_tiles, 1))
     return (parts, workers) if workers > 1 else (1, 1)
+
+
+def choose_backward_tiles(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> tuple[Tile, Tile]:
+    """Return the tiles for the queries' gradients, and for those of the keys and values."""
+    if dtype == torch.float32:
+        return Tile(16, 16, warps=4, stages=1), Tile(16, 16, warps=4, stages=1)
+    if padded_dim > 128:
+        return Tile(64 if gpu.is_hopper else 32, 32, warps=4, stages=2), Tile(32, 32, warps=8, stages=1)
+    if not gpu.is_hopper:
+        return Tile(64, 32, warps=4, stages=2), Tile(32, 64, warps=4, stages=2)
+    return Tile(128, 64, warps=8, stages=3), Tile(64, 128, warps=8, stages=3)

@@ -1,0 +1,229 @@
+"""The gradients of packed attention, with the weights recomputed tile by tile from the log-sum-exp.
+
+    weights  = exp(scale * q @ k.T - lse)
+    d_scores = weights * (d_out @ v.T - center)        center = sum(d_out * out) - d_lse, for each row
+    d_q = scale * d_scores @ k       d_k = scale * d_scores.T @ q       d_v = weights.T @ d_out
+
+One kernel owns tiles of queries and walks their keys, and then another owns tiles of keys and walks their
+queries. That takes seven matrix products where atomics would need five, and in return each gradient is
+summed by one program in one order, in registers. As in kernel.py, the rows are the (token, head) pairs that
+read one KV head, so a key's sum over its group of heads is part of the same walk.
+
+A tensor of heads is a tuple of its pointer and its strides between tokens and between heads, which count
+packs of 8 channels so that the compiler knows every head to be aligned.
+"""
+
+import triton
+import triton.language as tl
+
+from truewarp.ops.softmax_attention.ragged import (
+    find_prompt,
+    first_tile,
+    load_channels,
+    locate,
+    request_span,
+    store_channels,
+)
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_COUNTS = ["tokens", "keys", "requests", "prompts", "tiles"]
+_OFFSETS = ["cu_seqlens_q", "cu_seqlens_k", "cu_prompts"]
+
+
+@triton.jit
+def _heads_at(tensor, token, head):
+    pointer, token_stride, head_stride = tensor
+    return pointer + (tl.cast(token, tl.int64) * token_stride + tl.cast(head, tl.int64) * head_stride) * 8
+
+
+@triton.jit
+def _from(tensor, token, head):
+    return _heads_at(tensor, token, head), tensor[1], tensor[2]
+
+
+@triton.jit
+def _rows_at(tensor, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    row = tl.arange(0, ROWS)
+    if ROWS % GROUP == 0:
+        # Every tile then has the same offsets from its start, which are computed outside the loop.
+        tensor = _from(tensor, tile * (ROWS // GROUP), 0)
+    else:
+        row += tile * ROWS
+    return _heads_at(tensor, row // GROUP, row % GROUP)
+
+
+@triton.jit
+def _add_product(total, left, right):
+    if right.dtype == tl.float32:
+        # As in the GEMM, one long chain of fp32 roundings would be too inexact.
+        total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
+    else:
+        total = tl.dot(left.to(right.dtype), right, total)
+    return total
+
+
+@triton.jit
+def _walk_keys(
+    d_q, queries, source, start, stop, visible,
+    KEYS: tl.constexpr, DIM: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Add the keys from `start` to `stop`. If MASKED, a row sees only those before its `visible`."""
+    q, d_out, log_mass, center, scale = queries
+    k, v, first_key, kv_head = source
+    for first in range(start, stop, KEYS):
+        position = first + tl.arange(0, KEYS)
+        stored = position < stop if MASKED else None
+        k_tile = load_channels(_heads_at(k, first_key + position, kv_head), 1, stored, DIM, q.shape[1])
+        v_tile = load_channels(_heads_at(v, first_key + position, kv_head), 1, stored, DIM, q.shape[1])
+        scores = tl.dot(q, k_tile.T, input_precision="ieee")
+        d_weights = tl.dot(d_out, v_tile.T, input_precision="ieee")
+        d_scores = tl.exp2(tl.fma(scores, scale, -log_mass[:, None])) * (d_weights - center[:, None])
+        if MASKED:
+            d_scores = tl.where(position[None, :] < visible[:, None], d_scores, 0.0)
+        d_q = _add_product(d_q, d_scores, k_tile)
+    return d_q
+
+
+@triton.jit
+def _read_keys(d_q, queries, source, count, visible, KEYS: tl.constexpr, DIM: tl.constexpr):
+    """Add a run of `count` keys, of which each row sees the first `visible`."""
+    visible = tl.minimum(tl.maximum(visible, 0), count)
+    edge, reach = tl.min(visible) // KEYS * KEYS, tl.max(visible)
+    d_q = _walk_keys(d_q, queries, source, 0, edge, visible, KEYS, DIM, False)
+    return _walk_keys(d_q, queries, source, edge, reach, visible, KEYS, DIM, True)
+
+
+@triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=_OFFSETS)
+def query_gradients_kernel(
+    q, k, v, d_out, out, lse, d_lse, d_q, log_masses, centers,
+    cu_seqlens_q, cu_seqlens_k, cu_prompts, tokens, keys, requests, prompts, tiles, scale, scale_in_bits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    CAUSAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Also records each row's log-sum-exp in bits and its center, as [KV_HEADS, tiles, ROWS].
+
+    Whole tiles are recorded, so that the other kernel may fetch them aligned and without a mask.
+    """
+    # Late tiles see the most keys, so they start first.
+    order = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = order // KV_HEADS, order % KV_HEADS
+    request, first_token, query_count, first_row = locate(tile, cu_seqlens_q, requests, tokens, GROUP, ROWS)
+    if (first_row < 0) | (first_row // GROUP >= query_count):
+        return
+
+    row = first_row + tl.arange(0, ROWS)
+    wanted = row // GROUP < query_count
+    token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
+    q_tile = load_channels(_heads_at(q, token, head), 1, wanted, DIM, PADDED_DIM)
+    d_out_tile = load_channels(_heads_at(d_out, token, head), 1, wanted, DIM, PADDED_DIM)
+    out_tile = load_channels(_heads_at(out, token, head), 1, wanted, DIM, PADDED_DIM)
+    scalar = token.to(tl.int64) * (KV_HEADS * GROUP) + head
+    log_mass = tl.load(lse + scalar, mask=wanted, other=0.0) * _LOG2_E
+    center = tl.sum(d_out_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
+    if d_lse is not None:
+        center -= tl.load(d_lse + scalar, mask=wanted, other=0.0)
+    record = (kv_head.to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)
+    tl.store(log_masses + record, log_mass)
+    # A query that sees no key passes nothing on, whatever its upstream gradient.
+    tl.store(centers + record, tl.where(log_mass == -float("inf"), 0.0, center))
+
+    first_key, key_count = request_span(request, cu_seqlens_k, requests, keys)
+    # How many of the request's last keys a row does not see.
+    hidden = tl.maximum(query_count - 1 - row // GROUP, 0) if CAUSAL else tl.zeros_like(row)
+    queries = (q_tile, d_out_tile, log_mass, center, scale_in_bits)
+    total = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    if cu_prompts is not None:
+        prompt, _ = find_prompt(request, cu_prompts, prompts, requests)
+        prompt_key, borrowed = request_span(prompt, cu_seqlens_k, requests, keys)
+        borrowed = tl.where(prompt == request, 0, borrowed)
+        visible = borrowed + key_count - hidden
+        total = _read_keys(total, queries, (k, v, prompt_key, kv_head), borrowed, visible, KEYS, DIM)
+    total = _read_keys(total, queries, (k, v, first_key, kv_head), key_count, key_count - hidden, KEYS, DIM)
+    store_channels(_heads_at(d_q, token, head), total * scale, wanted, DIM)
+
+
+@triton.jit
+def _walk_queries(
+    totals, owned, source, start, stop, first_reader,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Add a request's tiles from `start` to `stop`. If MASKED, a key is seen from its `first_reader` on."""
+    d_k, d_v = totals
+    k, v, scale = owned
+    q, d_out, log_masses, centers, first_row, row_count = source
+    for tile in range(start, stop):
+        row = tile * ROWS + tl.arange(0, ROWS)
+        # A row that is not loaded is all zeros, and so adds nothing.
+        stored = (row >= first_row) & (row < row_count) if MASKED else row < row_count
+        q_tile = load_channels(_rows_at(q, tile, GROUP, ROWS), 1, stored, DIM, k.shape[1])
+        d_out_tile = load_channels(_rows_at(d_out, tile, GROUP, ROWS), 1, stored, DIM, k.shape[1])
+        log_mass, center = tl.load(log_masses + row), tl.load(centers + row)
+        # With keys as rows, the weights leave one product in the layout in which they enter the next.
+        scores = tl.dot(k, q_tile.T, input_precision="ieee")
+        d_weights = tl.dot(v, d_out_tile.T, input_precision="ieee")
+        weights = tl.exp2(tl.fma(scores, scale, -log_mass[None, :]))
+        if MASKED:
+            weights = tl.where(row[None, :] >= first_reader[:, None], weights, 0.0)
+        d_v = _add_product(d_v, weights, d_out_tile)
+        d_k = _add_product(d_k, weights * (d_weights - center[None, :]), q_tile)
+    return d_k, d_v
+
+
+@triton.jit
+def _read_queries(
+    totals, owned, batch, request, remaining,
+    GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, RECORDS: tl.constexpr,
+):  # fmt: skip
+    """Add the queries of a request that has `remaining` keys from the first of this tile on."""
+    KEYS: tl.constexpr = totals[0].shape[0]
+    q, d_out, log_masses, centers, kv_head, cu_seqlens_q, requests, tokens, tiles = batch
+    first_token, query_count = request_span(request, cu_seqlens_q, requests, tokens)
+    q, d_out = _from(q, first_token, kv_head * GROUP), _from(d_out, first_token, kv_head * GROUP)
+    record = (kv_head.to(tl.int64) * tiles + first_tile(request, first_token, GROUP, RECORDS)) * RECORDS
+    # The first query that sees the tile's first key.
+    diagonal = query_count - remaining
+    first_row, row_count = tl.maximum(diagonal, 0) * GROUP, query_count * GROUP
+    source = (q, d_out, log_masses + record, centers + record, first_row, row_count)
+    edge, stop = 0, tl.cdiv(row_count, ROWS)
+    if CAUSAL:
+        first_reader = tl.maximum(diagonal + tl.arange(0, KEYS), 0) * GROUP
+        edge = tl.minimum(tl.cdiv(tl.maximum(diagonal + KEYS - 1, 0) * GROUP, ROWS), stop)
+        totals = _walk_queries(
+            totals, owned, source, first_row // ROWS, edge, first_reader, GROUP, ROWS, DIM, True
+        )
+    return _walk_queries(totals, owned, source, edge, stop, None, GROUP, ROWS, DIM, False)
+
+
+@triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=_OFFSETS)
+def key_gradients_kernel(
+    q, k, v, d_out, d_k, d_v, log_masses, centers,
+    cu_seqlens_q, cu_seqlens_k, cu_prompts, tokens, keys, requests, prompts, tiles, scale, scale_in_bits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    CAUSAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, RECORDS: tl.constexpr,
+):  # fmt: skip
+    """RECORDS is the other kernel's ROWS."""
+    tl.static_assert(RECORDS % ROWS == 0)
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    request, first_key, key_count, first_position = locate(tile, cu_seqlens_k, requests, keys, 1, KEYS)
+    if (first_position < 0) | (first_position >= key_count):
+        return
+
+    position = first_position + tl.arange(0, KEYS)
+    key, wanted = first_key + position, position < key_count
+    k_tile = load_channels(_heads_at(k, key, kv_head), 1, wanted, DIM, PADDED_DIM)
+    v_tile = load_channels(_heads_at(v, key, kv_head), 1, wanted, DIM, PADDED_DIM)
+    owned, remaining = (k_tile, v_tile, scale_in_bits), key_count - first_position
+    batch = (q, d_out, log_masses, centers, kv_head, cu_seqlens_q, requests, tokens, tiles)
+
+    totals = tl.zeros((KEYS, PADDED_DIM), tl.float32), tl.zeros((KEYS, PADDED_DIM), tl.float32)
+    if cu_prompts is None:
+        totals = _read_queries(totals, owned, batch, request, remaining, GROUP, DIM, CAUSAL, ROWS, RECORDS)
+    else:
+        prompt, end = find_prompt(request, cu_prompts, prompts, requests)
+        for reader in range(request, tl.where(prompt == request, end, request + 1)):
+            later = tl.where(reader == request, 0, request_span(reader, cu_seqlens_k, requests, keys)[1])
+            totals = _read_queries(
+                totals, owned, batch, reader, remaining + later, GROUP, DIM, CAUSAL, ROWS, RECORDS
+            )
+    store_channels(_heads_at(d_k, key, kv_head), totals[0] * scale, wanted, DIM)
+    store_channels(_heads_at(d_v, key, kv_head), totals[1], wanted, DIM)
