@@ -198,11 +198,11 @@ def test_a_rollout_that_is_reused_is_checked_only_until_the_weights_change(folde
     assert trainer.logged("rollout/mismatch") == [0, 0]
 
 
-def test_conversations_filters_evaluation_and_a_reference_model(folder):
+def test_conversations_filters_evaluation_and_a_reference_model(folder, device):
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     options = {"eval_dataset": Dataset.from_dict({"prompt": chats[:2]})}
     settings = {"beta": 0.1, "top_p": 0.9, "top_k": 50, "mask_truncated_completions": True, "max_steps": 2}
-    trainer = trained(folder, prompts=chats, options=options, **settings)
+    trainer = trained(folder, device, prompts=chats, options=options, **settings)
     assert trainer.evaluate()["eval_rollout/mismatch"] == 0
     assert set(trainer.mismatches()) == {0}
     before, after = trainer.logged("kl")
@@ -217,10 +217,10 @@ def test_a_batch_in_which_every_completion_is_masked_gives_zero_gradients(folder
     assert trainer.logged("grad_norm") == [0]
 
 
-def test_lora(folder):
+def test_lora(folder, device):
     peft = pytest.importorskip("peft")
     options = {"peft_config": peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")}
-    trainer = trained(folder, options=options, beta=0.1, max_steps=3, learning_rate=1e-2)
+    trainer = trained(folder, device, options=options, beta=0.1, max_steps=3, learning_rate=1e-2)
     assert trainer.mismatches() == [0] * 6
     assert [kl > 0 for kl in trainer.logged("kl")] == [False, True, True]
 
