@@ -35,7 +35,7 @@ def test_triton_kernels_are_accurate_in_the_interpreter(operator):
 
 def test_attentions_gradients_are_accurate_in_the_interpreter():
     outcomes = run_triton("differentiate", "attention")
-    assert [outcome["faults"] for outcome in outcomes] == [[], [], []]
+    assert [outcome["faults"] for outcome in outcomes] == [[]] * 4
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

@@ -73,6 +73,7 @@ def differentiate(operator):
     suite = trials.suites()[operator]
     batches = {
         "causal": {"requests": [(3, 0), (9, 4), (0, 5), (70, 200)], "heads": (4, 2)},
+        "sharp": {"requests": [(40, 40)], "heads": (2, 1), "scale": 3.0},
         "non-causal": {"requests": [(3, 0), (25, 70)], "heads": (3, 1), "causal": False},
         "shared": {"requests": [(2, 2), (70, 70), (5, 9), (9, 3)], "heads": (3, 1), "prompts": [1, 4]},
     }

@@ -57,9 +57,11 @@ def packed(
 
     d_q = q.new_empty(q.shape)
     with torch.cuda.device_of(q):
+        # Fusing the row sums with their products would keep more values alive than there are registers.
         query_gradients_kernel[(query_tiles * kv_heads,)](
             *inputs, _heads(out), lse.contiguous(), d_lse, _heads(d_q), *batch,
             of_queries.rows, of_queries.keys, num_warps=of_queries.warps, num_stages=of_queries.stages,
+            enable_fp_fusion=False,
         )  # fmt: skip
         if "k" not in wanted and "v" not in wanted:
             return {"q": d_q}

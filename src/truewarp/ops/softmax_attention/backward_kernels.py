@@ -1,13 +1,17 @@
 """The gradients of packed attention, with the weights recomputed tile by tile from the log-sum-exp.
 
     weights  = exp(scale * q @ k.T - lse)
-    d_scores = weights * (d_out @ v.T - center)        center = sum(d_out * out) - d_lse, for each row
+    d_scores = weights * (d_out @ v.T - center)        center = sum(weights * (d_out @ v.T)) - d_lse
     d_q = scale * d_scores @ k       d_k = scale * d_scores.T @ q       d_v = weights.T @ d_out
 
 One kernel owns tiles of queries and walks their keys, and then another owns tiles of keys and walks their
-queries. That takes seven matrix products where atomics would need five, and in return each gradient is
-summed by one program in one order, in registers. As in kernel.py, the rows are the (token, head) pairs that
-read one KV head, so a key's sum over its group of heads is part of the same walk.
+queries. Both compute the weights, and in return each gradient is summed by one program in one order, without
+atomics. As in kernel.py, the rows are the (token, head) pairs that read one KV head, so a key's sum over its
+group of heads is part of the same walk.
+
+A row's center is needed before its walk, and sum(d_out * out) gives it only as exactly as `out` was rounded.
+Where a few keys have most of the weight, that error would be the largest in d_q and d_k. So it serves as a
+guess: the walk also sums how far the guess is off, and the weighted mean of the keys, which correct d_q.
 
 A tensor of heads is a tuple of its pointer and its strides between tokens and between heads, which count
 packs of 8 channels so that the compiler knows every head to be aligned.
@@ -33,23 +37,12 @@ _OFFSETS = ["cu_seqlens_q", "cu_seqlens_k", "cu_prompts"]
 @triton.jit
 def _heads_at(tensor, token, head):
     pointer, token_stride, head_stride = tensor
-    return pointer + (tl.cast(token, tl.int64) * token_stride + tl.cast(head, tl.int64) * head_stride) * 8
+    return pointer + (token.to(tl.int64) * token_stride + head.to(tl.int64) * head_stride) * 8
 
 
 @triton.jit
 def _from(tensor, token, head):
     return _heads_at(tensor, token, head), tensor[1], tensor[2]
-
-
-@triton.jit
-def _rows_at(tensor, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    row = tl.arange(0, ROWS)
-    if ROWS % GROUP == 0:
-        # Every tile then has the same offsets from its start, which are computed outside the loop.
-        tensor = _from(tensor, tile * (ROWS // GROUP), 0)
-    else:
-        row += tile * ROWS
-    return _heads_at(tensor, row // GROUP, row % GROUP)
 
 
 @triton.jit
@@ -64,11 +57,12 @@ def _add_product(total, left, right):
 
 @triton.jit
 def _walk_keys(
-    d_q, queries, source, start, stop, visible,
+    totals, queries, source, start, stop, visible,
     KEYS: tl.constexpr, DIM: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Add the keys from `start` to `stop`. If MASKED, a row sees only those before its `visible`."""
-    q, d_out, log_mass, center, scale = queries
+    d_q, mean_key, shortfall = totals
+    q, d_out, log_mass, guess, scale = queries
     k, v, first_key, kv_head = source
     for first in range(start, stop, KEYS):
         position = first + tl.arange(0, KEYS)
@@ -77,20 +71,23 @@ def _walk_keys(
         v_tile = load_channels(_heads_at(v, first_key + position, kv_head), 1, stored, DIM, q.shape[1])
         scores = tl.dot(q, k_tile.T, input_precision="ieee")
         d_weights = tl.dot(d_out, v_tile.T, input_precision="ieee")
-        d_scores = tl.exp2(tl.fma(scores, scale, -log_mass[:, None])) * (d_weights - center[:, None])
+        weights = tl.exp2(tl.fma(scores, scale, -log_mass[:, None]))
         if MASKED:
-            d_scores = tl.where(position[None, :] < visible[:, None], d_scores, 0.0)
+            weights = tl.where(position[None, :] < visible[:, None], weights, 0.0)
+        d_scores = weights * (d_weights - guess[:, None])
+        shortfall += tl.sum(d_scores, 1)
         d_q = _add_product(d_q, d_scores, k_tile)
-    return d_q
+        mean_key = _add_product(mean_key, weights, k_tile)
+    return d_q, mean_key, shortfall
 
 
 @triton.jit
-def _read_keys(d_q, queries, source, count, visible, KEYS: tl.constexpr, DIM: tl.constexpr):
+def _read_keys(totals, queries, source, count, visible, KEYS: tl.constexpr, DIM: tl.constexpr):
     """Add a run of `count` keys, of which each row sees the first `visible`."""
     visible = tl.minimum(tl.maximum(visible, 0), count)
     edge, reach = tl.min(visible) // KEYS * KEYS, tl.max(visible)
-    d_q = _walk_keys(d_q, queries, source, 0, edge, visible, KEYS, DIM, False)
-    return _walk_keys(d_q, queries, source, edge, reach, visible, KEYS, DIM, True)
+    totals = _walk_keys(totals, queries, source, 0, edge, visible, KEYS, DIM, False)
+    return _walk_keys(totals, queries, source, edge, reach, visible, KEYS, DIM, True)
 
 
 @triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=_OFFSETS)
@@ -119,27 +116,32 @@ def query_gradients_kernel(
     out_tile = load_channels(_heads_at(out, token, head), 1, wanted, DIM, PADDED_DIM)
     scalar = token.to(tl.int64) * (KV_HEADS * GROUP) + head
     log_mass = tl.load(lse + scalar, mask=wanted, other=0.0) * _LOG2_E
-    center = tl.sum(d_out_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
-    if d_lse is not None:
-        center -= tl.load(d_lse + scalar, mask=wanted, other=0.0)
-    record = (kv_head.to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)
-    tl.store(log_masses + record, log_mass)
-    # A query that sees no key passes nothing on, whatever its upstream gradient.
-    tl.store(centers + record, tl.where(log_mass == -float("inf"), 0.0, center))
+    guess = tl.sum(d_out_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
 
     first_key, key_count = request_span(request, cu_seqlens_k, requests, keys)
     # How many of the request's last keys a row does not see.
     hidden = tl.maximum(query_count - 1 - row // GROUP, 0) if CAUSAL else tl.zeros_like(row)
-    queries = (q_tile, d_out_tile, log_mass, center, scale_in_bits)
-    total = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    queries = (q_tile, d_out_tile, log_mass, guess, scale_in_bits)
+    zeros = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    totals = zeros, zeros, tl.zeros((ROWS,), tl.float32)
     if cu_prompts is not None:
         prompt, _ = find_prompt(request, cu_prompts, prompts, requests)
         prompt_key, borrowed = request_span(prompt, cu_seqlens_k, requests, keys)
         borrowed = tl.where(prompt == request, 0, borrowed)
         visible = borrowed + key_count - hidden
-        total = _read_keys(total, queries, (k, v, prompt_key, kv_head), borrowed, visible, KEYS, DIM)
-    total = _read_keys(total, queries, (k, v, first_key, kv_head), key_count, key_count - hidden, KEYS, DIM)
-    store_channels(_heads_at(d_q, token, head), total * scale, wanted, DIM)
+        totals = _read_keys(totals, queries, (k, v, prompt_key, kv_head), borrowed, visible, KEYS, DIM)
+    totals = _read_keys(totals, queries, (k, v, first_key, kv_head), key_count, key_count - hidden, KEYS, DIM)
+
+    gradient, mean_key, shortfall = totals
+    if d_lse is not None:
+        shortfall -= tl.load(d_lse + scalar, mask=wanted, other=0.0)
+    # A query that sees no key passes nothing on, whatever its upstream gradient.
+    sees = wanted & (log_mass != -float("inf"))
+    gradient = tl.where(sees[:, None], (gradient - shortfall[:, None] * mean_key) * scale, 0.0)
+    store_channels(_heads_at(d_q, token, head), gradient, wanted, DIM)
+    record = (kv_head.to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)
+    tl.store(log_masses + record, log_mass)
+    tl.store(centers + record, tl.where(sees, guess + shortfall, 0.0))
 
 
 @triton.jit
@@ -155,8 +157,8 @@ def _walk_queries(
         row = tile * ROWS + tl.arange(0, ROWS)
         # A row that is not loaded is all zeros, and so adds nothing.
         stored = (row >= first_row) & (row < row_count) if MASKED else row < row_count
-        q_tile = load_channels(_rows_at(q, tile, GROUP, ROWS), 1, stored, DIM, k.shape[1])
-        d_out_tile = load_channels(_rows_at(d_out, tile, GROUP, ROWS), 1, stored, DIM, k.shape[1])
+        q_tile = load_channels(_heads_at(q, row // GROUP, row % GROUP), 1, stored, DIM, k.shape[1])
+        d_out_tile = load_channels(_heads_at(d_out, row // GROUP, row % GROUP), 1, stored, DIM, k.shape[1])
         log_mass, center = tl.load(log_masses + row), tl.load(centers + row)
         # With keys as rows, the weights leave one product in the layout in which they enter the next.
         scores = tl.dot(k, q_tile.T, input_precision="ieee")

@@ -91,8 +91,10 @@ def choose_backward_tiles(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> tupl
     """Return the tiles for the queries' gradients, and for those of the keys and values."""
     if dtype == torch.float32:
         return Tile(16, 16, warps=4, stages=1), Tile(16, 16, warps=4, stages=1)
-    if padded_dim > 128:
-        return Tile(64 if gpu.is_hopper else 32, 32, warps=4, stages=2), Tile(32, 32, warps=8, stages=1)
     if not gpu.is_hopper:
+        if padded_dim > 128:
+            return Tile(32, 32, warps=4, stages=1), Tile(32, 32, warps=8, stages=1)
         return Tile(64, 32, warps=4, stages=2), Tile(32, 64, warps=4, stages=2)
+    if padded_dim > 128:
+        return Tile(64, 32, warps=8, stages=2), Tile(32, 64, warps=8, stages=2)
     return Tile(128, 64, warps=8, stages=3), Tile(64, 128, warps=8, stages=3)
