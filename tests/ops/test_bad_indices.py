@@ -69,7 +69,7 @@ def test_wild_offsets_stay_inside_their_tensors(typical):
 
     call = _without_poison(typical.call()).map(fenced, ["q", "k", "v", "k_cache", "v_cache"])
     rows = len(call["q"])
-    for name in {"cu_seqlens_q", "cu_seqlens_k"} & set(call.arguments):
+    for name in {"cu_seqlens_q", "cu_seqlens_k", "cu_prompts"} & set(call.arguments):
         for _ in range(8):
             wild = call.draw.choice([*_WILD, -9, 0, 2, rows, rows + 9], len(call[name]))
             out = fenced(torch.zeros_like(call["q"]))
