@@ -68,10 +68,14 @@ def _torch_peers(upstream: Tensor) -> Mapping[str, _Step]:
 
 
 def _close(ours: Outputs, theirs: Outputs) -> bool:
-    """Compare each head, relative to its size plus the mean one: a first query's gradient is all noise."""
+    """Compare each head, relative to the largest.
+
+    The peers take each row's `sum(d_out * out)` from the rounded output. For a query that sees few keys,
+    that error can be as large as its gradient.
+    """
     for mine, other in zip(ours, theirs, strict=True):
         sizes, errors = (x.float().norm(dim=-1) for x in (mine, mine - other.reshape(mine.shape)))
-        if not (errors <= _TOLERANCE * (sizes + sizes.mean())).all():
+        if not (errors <= _TOLERANCE * sizes.max()).all():
             return False
     return True
 
