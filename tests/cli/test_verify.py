@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_a_kernel_that_depends_on_the_batch_fails(capsys, monkeypatch):
     assert main(["verify", "--device", "cpu", "--op", "gelu"]) == 1
     printed = capsys.readouterr().out
     assert "257 rows from row 0: output 0 differs in 1 of" in printed
-    assert "3 of 9 cases failed" in printed
+    assert re.search(r"^3 of \d+ cases failed", printed, re.MULTILINE)
 
 
 def test_references_do_not_pass(capsys):

@@ -212,6 +212,17 @@ def test_conversations_filters_evaluation_and_a_reference_model(folder, device):
 def test_a_batch_in_which_every_completion_is_masked_gives_zero_gradients(folder, device):
     trainer = make(folder, device, mask_truncated_completions=True, max_steps=1)
     trainer.eos_token_ids, trainer._engine.model.end_tokens = [], frozenset()
+    roll_out, padding = trainer.rollout_func, trainer.processing_class.pad_token_id
+
+    def never_ending_in_padding(*arguments):
+        """TRL takes a last token of padding for an end, and a random model sometimes draws one."""
+        rollout = roll_out(*arguments)
+        for tokens in rollout["completion_ids"]:
+            if tokens[-1] == padding:
+                tokens[-1] = int(padding == 0)
+        return rollout
+
+    trainer.rollout_func = never_ending_in_padding
     trainer.train()
     assert [len(sampled) for sampled, _ in trainer.pairs] == [0, 0]
     assert trainer.logged("grad_norm") == [0]
