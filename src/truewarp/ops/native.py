@@ -52,3 +52,9 @@ def library(device: torch.device) -> Any | None:
 def kernel(name: str, device: torch.device) -> Callable[..., None]:
     """Return one function of the native module, which `device` must be known to have."""
     return getattr(library(device), name)
+
+
+@functools.cache
+def hopper_kernel(name: str, device: torch.device) -> Callable[..., Any] | None:
+    """Return a function that only Hopper's module has, or None for any other."""
+    return getattr(library(device), name, None) if device.type == "cuda" else None

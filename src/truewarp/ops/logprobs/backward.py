@@ -43,10 +43,6 @@ def _row_terms(
     return torch.stack([*terms, zeros], -1).contiguous().view(-1, 8)
 
 
-def _kernels(device: torch.device) -> Any:
-    return native.library(device)
-
-
 def token_logprobs(
     logits: Tensor,
     tokens: Tensor,
@@ -59,7 +55,7 @@ def token_logprobs(
 ) -> Gradients:
     terms = _row_terms(tokens, logits.shape[-1], temperature, entropy, normalizers, upstream)
     gradient = logits.new_empty(logits.shape)
-    _kernels(logits.device).logit_gradients(logits, terms, 0, gradient)
+    native.kernel("logit_gradients", logits.device)(logits, terms, 0, gradient)
     return {"logits": gradient}
 
 
@@ -74,12 +70,13 @@ def _product_dtype(like: Tensor) -> torch.dtype:
 
 def _logit_gradients(hidden: Tensor, weight: Tensor, terms: Tensor, first: int, dtype: torch.dtype) -> Tensor:
     """Return the gradients of the logits of `weight`, whose first row is that of token `first`."""
-    kernels, columns = _kernels(hidden.device), len(weight)
+    device, columns = hidden.device, len(weight)
     # cuBLAS is several times slower on rows that do not start on 16 bytes.
     out = hidden.new_empty((len(hidden), ceil_div(columns, 8) * 8), dtype=dtype)[:, :columns]
-    fused = getattr(kernels, "hopper_logit_gradients", None)
+    fused = native.hopper_kernel("hopper_logit_gradients", device)
     if not (fused and fused(hidden, weight, terms, first, out)):
-        kernels.logit_gradients(linear(hidden, weight, out_dtype=torch.float32), terms, first, out)
+        logits = linear(hidden, weight, out_dtype=torch.float32)
+        native.kernel("logit_gradients", device)(logits, terms, first, out)
     return out
 
 

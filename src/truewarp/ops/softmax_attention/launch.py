@@ -3,9 +3,7 @@
 The two differ in their bits, so only the device, the dtype and the head size may decide between them.
 """
 
-import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,11 +15,6 @@ from truewarp.ops.softmax_attention.kernel import attention_kernel, join_kernel
 # Positions are 32-bit in the kernels, with room for the end of the last segment. Offsets are 64-bit.
 _MAX_POSITIONS = 2**31 - 4096
 _MAX_HOPPER_HEAD_SIZE = 128
-
-
-@functools.cache
-def _hopper_kernel(device: torch.device) -> Callable[..., None] | None:
-    return getattr(native.library(device), "hopper_attention", None) if device.type == "cuda" else None
 
 
 def _workspace(q: Tensor, shape: tuple[int, ...], parts: int) -> tuple[Tensor | None, Tensor | None]:
@@ -61,7 +54,7 @@ def attention(
     record = max(padded_dim, 64) + 4
     sizes = schedule.Sizes(tokens, requests, kv_heads, group, queries, keys, record)
 
-    hopper_kernel = device.is_hopper and _hopper_kernel(q.device)
+    hopper_kernel = device.is_hopper and native.hopper_kernel("hopper_attention", q.device)
     if hopper_kernel and q.dtype != torch.float32 and dim <= _MAX_HOPPER_HEAD_SIZE:
         spread = schedule.spread_on_hopper(sizes, device)
         partials, parts_used = _workspace(q, (spread.parts, tokens, heads, record), spread.parts)
