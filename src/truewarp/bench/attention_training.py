@@ -11,8 +11,9 @@ from torch.nn.attention import SDPBackend
 from torch.utils import deterministic
 
 from truewarp.bench import timing
+from truewarp.bench.operators import confirmed
 from truewarp.bench.peers import from_torch
-from truewarp.bench.results import Ceilings, Row, explain
+from truewarp.bench.results import Ceilings, Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
     BACKWARD,
@@ -95,17 +96,12 @@ def _race(row: Row, device: torch.device, ours: timing.Loop, peers: Mapping[str,
 def _against_torch(row: Row, call: Call) -> None:
     upstream = call.draw.normal(*call["q"].shape)
     step = functools.partial(_with_backward, Call.invoke, upstream)
-    ours, peers = step(call), {}
-    for name, peer in _torch_peers(upstream).items():
-        try:
-            if _close(ours, peer(call)):
-                peers[name] = _loop(peer, call)
-            else:
-                row.absent_peers[name] = "its result differs from ours"
-        except Exception as error:
-            row.absent_peers[name] = explain(error)
-    if not peers:
-        raise TruewarpError(f"no peer confirms the result ({row.absent_peers})")
+    ours = step(call)
+
+    def prepare(peer: _Step) -> timing.Loop | None:
+        return _loop(peer, call) if _close(ours, peer(call)) else None
+
+    peers = dict(confirmed(row, _torch_peers(upstream).items(), prepare))
     _race(row, call.draw.device, _loop(step, call), peers)
 
 

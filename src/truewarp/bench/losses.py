@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from truewarp import ops
 from truewarp.bench import timing
-from truewarp.bench.results import Ceilings, Row, explain
+from truewarp.bench.operators import confirmed
+from truewarp.bench.results import Ceilings, Row
 from truewarp.bench.workloads import Workload, matrix_flops
-from truewarp.errors import TruewarpError
 from truewarp.ops.verification.suite import Outputs
 
 # (hidden, weight, tokens) -> a log-prob for each token.
@@ -81,17 +81,13 @@ def measure(workload: Workload, device: torch.device, ceilings: Ceilings) -> Row
         steps = {"truewarp": functools.partial(step, ops.linear_logprobs)}
         ours, extra = _with_extra_bytes(device, steps["truewarp"])
         extras = {"extra_bytes": extra}
-        for name, peer in _PEERS[device.type].items():
-            try:
-                theirs, extra = _with_extra_bytes(device, functools.partial(step, peer))
-                if _agree(ours, theirs):
-                    steps[name], extras[f"{name} extra_bytes"] = functools.partial(step, peer), extra
-                else:
-                    row.absent_peers[name] = "its result differs from ours"
-            except Exception as error:
-                row.absent_peers[name] = explain(error)
-        if len(steps) == 1:
-            raise TruewarpError(f"no peer confirms the result ({row.absent_peers})")
+
+        def prepare(peer: Scorer) -> tuple[Scorer, int | None] | None:
+            theirs, extra = _with_extra_bytes(device, functools.partial(step, peer))
+            return (peer, extra) if _agree(ours, theirs) else None
+
+        for name, (peer, extra) in confirmed(row, _PEERS[device.type].items(), prepare):
+            steps[name], extras[f"{name} extra_bytes"] = functools.partial(step, peer), extra
         # These are eager calls, because Liger waits for the GPU and so cannot be captured.
         row.seconds, *times = timing.race(device, [timing.Loop(run, 1, ()) for run in steps.values()])
     row.peers = dict(zip(list(steps)[1:], times, strict=True))

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from truewarp.bench import timing
 from truewarp.bench.peers import peers_of
+from truewarp.bench.peers.from_torch import Peer
 from truewarp.bench.results import Ceilings, Row, explain
 from truewarp.bench.workloads import Workload, another, bytes_moved, matrix_flops
 from truewarp.errors import TruewarpError
@@ -22,6 +23,7 @@ _TOLERANCE = {torch.bfloat16: 2**-5, torch.float32: 1e-4}
 # Bounds the fp32 temporaries of a comparison, in elements.
 _COMPARED_AT_ONCE = 1 << 24
 
+_P = TypeVar("_P")
 _T = TypeVar("_T")
 
 
@@ -52,31 +54,42 @@ def _as_outputs(returned: Any) -> Outputs:
     return (returned,) if isinstance(returned, Tensor) else tuple(returned)
 
 
-def _contenders(
-    row: Row, calls: Sequence[Call], ours: Outputs, prepare: Callable[[Sequence[timing.Run]], _T]
+def confirmed(
+    row: Row, peers: Iterable[tuple[str, _P]], prepare: Callable[[_P], _T | None]
 ) -> list[tuple[str, _T]]:
-    """Prepare our function, under no name, and then each peer that agrees with it.
+    """Return each peer as prepared. `prepare` gives None for one whose result is not ours.
 
     A peer that fails is noted in the row. Agreeing with none of those that ran is our failure.
     """
+    found = []
+    for name, peer in peers:
+        try:
+            if (prepared := prepare(peer)) is None:
+                row.absent_peers[name] = "its result differs from ours"
+            else:
+                found.append((name, prepared))
+        except Exception as error:
+            row.absent_peers[name] = explain(error)
+    if not found:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in row.absent_peers.items())
+        raise TruewarpError(f"no peer confirms the result ({reasons})")
+    return found
+
+
+def _contenders(
+    row: Row, calls: Sequence[Call], ours: Outputs, prepare: Callable[[Sequence[timing.Run]], _T]
+) -> list[tuple[str, _T]]:
+    """Prepare our function, under no name, and then each peer that agrees with it."""
     first = calls[0]
     agree = functools.partial(_both_drawable, first) if first.suite.name == "sample" else _close
     # Peers are checked on the first call, whose caches must not hold our result already.
     own = [functools.partial(first.suite.function, **call.arguments) for call in (first.fresh(), *calls[1:])]
-    found = [("", prepare(own))]
-    for name, peer in peers_of(first):
-        try:
-            runs = [peer(call) for call in calls]
-            if agree(ours, _as_outputs(runs[0]())):
-                found.append((name, prepare(runs)))
-            else:
-                row.absent_peers[name] = "its result differs from ours"
-        except Exception as error:
-            row.absent_peers[name] = explain(error)
-    if len(found) == 1:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in row.absent_peers.items())
-        raise TruewarpError(f"no peer confirms the result ({reasons})")
-    return found
+
+    def prepare_peer(peer: Peer) -> _T | None:
+        runs = [peer(call) for call in calls]
+        return prepare(runs) if agree(ours, _as_outputs(runs[0]())) else None
+
+    return [("", prepare(own)), *confirmed(row, peers_of(first), prepare_peer)]
 
 
 def _record(row: Row, names: Sequence[str], times: Sequence[float]) -> None:
