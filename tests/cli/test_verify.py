@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 
@@ -23,8 +22,7 @@ def test_json_lists_every_case(capsys, device):
     report = json.loads(capsys.readouterr().out)
     assert report["passed"]
     assert {case["dtype"] for case in report["cases"]} == {"bf16", "fp16", "fp32"}
-    assert all(case["passed"] for case in report["cases"])
-    assert any(case["values_compared"] for case in report["cases"])
+    assert all(case["passed"] and case["values_compared"] for case in report["cases"])
 
 
 def test_a_kernel_that_depends_on_the_batch_fails(capsys, monkeypatch):
@@ -39,7 +37,7 @@ def test_a_kernel_that_depends_on_the_batch_fails(capsys, monkeypatch):
     assert main(["verify", "--device", "cpu", "--op", "gelu"]) == 1
     printed = capsys.readouterr().out
     assert "257 rows from row 0: output 0 differs in 1 of" in printed
-    assert re.search(r"^3 of \d+ cases failed", printed, re.MULTILINE)
+    assert "3 of 18 cases failed" in printed
 
 
 def test_references_do_not_pass(capsys):

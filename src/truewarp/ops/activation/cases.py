@@ -21,7 +21,7 @@ _GATED = [
 _PLAIN = [
     Case("exact", in_any_layout, typical=True, rows=37, width=1001),
     Case("tanh", in_any_layout, rows=37, width=1000, approximate="tanh"),
-    Case("far from zero", rows=37, width=264, scale=40.0),
+    Case("far from zero", in_any_layout, rows=37, width=264, scale=40.0),
     Case("two packs to a thread", in_any_layout, rows=500, width=2120),
     Case("two packs to a thread with tanh", in_any_layout, rows=500, width=2120, approximate="tanh"),
     Case("many rows", *SCHEDULES, small=False, rows=4099, width=520),
