@@ -8,9 +8,7 @@ from truewarp.ops.verification.invariance import difference
 from truewarp.ops.verification.suite import Draw
 from truewarp.ops.verification.views import map_tensors
 
-differentiable = pytest.mark.trials(
-    where=lambda trial: trial.suite.name != "sample" and not trial.suite.writes
-)
+differentiable = pytest.mark.trials(where=lambda trial: trial.suite.differentiable and not trial.suite.writes)
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,8 @@ def test_the_tiles_for_other_architectures(trial, monkeypatch):
 
 
 def test_every_operator_has_cases_of_each_kind():
-    assert set(suites()) == set(ops.__all__) - {"rope_table"}
+    covered = {suite.function.__name__ for suite in suites().values()}
+    assert covered == set(ops.__all__) - {"Quantized", "rope_table"}
     for suite in suites().values():
         assert len({case.name for case in suite.cases}) == len(suite.cases)
         assert suite.cases[0].typical

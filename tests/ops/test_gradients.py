@@ -11,7 +11,7 @@ from truewarp.ops.verification.trials import suites
 
 
 def _is_differentiable(trial):
-    return trial.suite.name != "sample" and not trial.suite.writes
+    return trial.suite.differentiable and not trial.suite.writes
 
 
 def _is_worth_checking(trial):

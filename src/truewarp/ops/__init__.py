@@ -10,11 +10,13 @@ from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
+from truewarp.ops.quantization import Quantized
 from truewarp.ops.rotary import rope, rope_table
 from truewarp.ops.sampling import sample
 from truewarp.ops.softmax_attention import attention, paged_attention
 
 __all__ = [
+    "Quantized",
     "add_rms_norm",
     "attention",
     "embedding",

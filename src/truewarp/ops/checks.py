@@ -55,8 +55,21 @@ def check_tensor(
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device} with the other arguments, not on {value.device}")
-    if not (_fits if is_compiling() else _fits_remembered)(value.shape, shape):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(value.shape)}")
+    check_shape(name, value.shape, shape)
+
+
+def check_shape(name: str, sizes: torch.Size, shape: Shape) -> None:
+    if not (_fits if is_compiling() else _fits_remembered)(sizes, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
+
+
+def refuse_gradients(**arguments: Any) -> None:
+    """For an operator without a backward, whose result would otherwise cut the graph unnoticed."""
+    for name, value in arguments.items():
+        if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, but quantised operators have no backward; use torch.no_grad()"
+            )
 
 
 def check_like(name: str, value: Any, shape: Shape, like: Tensor) -> None:

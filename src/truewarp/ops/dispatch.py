@@ -6,7 +6,7 @@ import functools
 import pkgutil
 import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
@@ -83,6 +83,9 @@ class Operator:
     before the launcher, and returns whether it took it. `parts` takes the place of a native function
     that does not exist, as for a fusion that only Hopper has, and is made of other operators.
 
+    `module` names the GPU's native module, for an operator that a dense decoder does not need. `cpu` is
+    what runs on a CPU, if no native function does: a function that is called like a kernel, or the reference.
+
     `attempt` names a native function that checks its own arguments, and returns whether it ran. Once the
     kernel has been found for a device, it is in `attempts` for the public function to try first.
 
@@ -101,6 +104,8 @@ class Operator:
         triton: str | None = None,
         hopper: str | None = None,
         parts: Callable[..., None] | None = None,
+        module: str | None = None,
+        cpu: Callable[..., None] | Literal["reference"] | None = None,
         attempt: str | None = None,
         backward: Backward | None = None,
         differentiable: bool = True,
@@ -115,6 +120,8 @@ class Operator:
         self._triton = triton
         self._hopper = hopper
         self._parts = parts
+        self._module = module
+        self._cpu = self._run_reference if isinstance(cpu, str) else cpu
         self._in_place = in_place
         self._input_names = [declaration.split()[-1] for declaration in inputs.split(",")]
         self._input_count = len(self._input_names)
@@ -175,11 +182,13 @@ class Operator:
             (self._kernels.get(device) or self._find_kernel(device))(*arguments)
 
     def _find_kernel(self, device: torch.device) -> Callable[..., None]:
-        library = native.library(device)
+        library = native.library(device, self._module)
         if library is None:
             return self._run_reference
         if self._triton and device.type == "cuda":
             kernel: Callable[..., None] = functools.partial(_launch_on, device, _resolve(self._triton))
+        elif self._cpu and device.type == "cpu":
+            kernel = self._cpu
         elif self._parts:
             kernel = self._parts
         else:
@@ -217,7 +226,7 @@ class Operator:
     def _find_backward(self, device: torch.device) -> Callable[..., Any] | None:
         if self.backward is None or device.type not in self.backward.devices or _reference_forced:
             return None
-        if device not in self._kernels and native.library(device) is None:
+        if device not in self._kernels and native.library(device, self._module) is None:
             return None
         function = self.backward.function
         return _resolve(function) if isinstance(function, str) else function

@@ -118,4 +118,6 @@ _CASES = [
     Case("many long rows", _on_any_schedule, rows=300, vocabulary=50_257, mixed=True, **_GPU_ONLY),
     Case("largest vocabulary", _on_any_schedule, rows=7, vocabulary=MAX_VOCABULARY, mixed=True, **_GPU_ONLY),
 ]
-SUITES = [Suite(sample, _make, _CASES, per_row=("logits", "seeds", "positions", *_MIXES))]
+SUITES = [
+    Suite(sample, _make, _CASES, per_row=("logits", "seeds", "positions", *_MIXES), differentiable=False)
+]

@@ -43,7 +43,7 @@ def in_any_batch(call: Call) -> Comparisons:
     total = len(whole[0])
 
     def only(rows: slice | Tensor) -> Outputs:
-        return call.map(lambda tensor: tensor[rows], call.suite.per_row)()
+        return call.only(rows)()
 
     yield "a second run", call(), whole
     order = call.draw.permutation(total)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truewarp.ops.checks import FLOATS
+from truewarp.ops.quantization.quantized import Quantized, tensors_of
 from truewarp.ops.verification.views import duplicate, map_tensors
 
 BF16, FP16, FP32 = (torch.bfloat16,), (torch.float16,), (torch.float32,)
@@ -92,10 +93,13 @@ class Suite:
     empty: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"rows": 0})
     # Plain PyTorch, for an operator whose reference is not what a user of torch would run.
     plain: Callable[..., Any] | None = None
+    # The suite's name, where one function has a suite for each kind of operand.
+    label: str | None = None
+    differentiable: bool = True
 
     @property
     def name(self) -> str:
-        return self.function.__name__
+        return self.label or self.function.__name__
 
     def call(self, draw: Draw, **parameters: Any) -> "Call":
         return Call(self, draw, self.make(draw, **parameters))
@@ -110,6 +114,14 @@ def poisoned_allocations() -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(before)
+
+
+def _flatten(returned: Any) -> Outputs:
+    if isinstance(returned, Quantized):
+        return tuple(tensors_of(returned).values())
+    if isinstance(returned, Tensor):
+        return (returned,)
+    return tuple(tensor for member in returned or () for tensor in _flatten(member))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,8 +146,19 @@ class Call:
     def invoke(self, function: Callable[..., Any] | None = None) -> Outputs:
         """Call the operator, or `function` in its place, and do nothing else."""
         returned = (function or self.suite.function)(**self.arguments)
-        results = (returned,) if isinstance(returned, Tensor) else returned or ()
-        return (*results, *(self[name] for name in self.suite.writes))
+        return (*_flatten(returned), *(self[name] for name in self.suite.writes))
+
+    def only(self, rows: slice | Tensor) -> "Call":
+        """Return this call on some of its rows."""
+
+        def select(value: Any) -> Any:
+            return (
+                value[rows] if isinstance(value, Quantized) else map_tensors(lambda part: part[rows], value)
+            )
+
+        return self.replace(
+            **{name: select(self[name]) for name in self.suite.per_row if name in self.arguments}
+        )
 
     def fresh(self) -> "Call":
         """Return this call with its own copies of the arguments that it changes."""

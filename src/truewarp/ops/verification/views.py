@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truewarp.ops.quantization.quantized import Quantized, map_parts
+
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `change` to a tensor or to the tensors of a tuple, and pass anything else through."""
+    """Apply `change` to a tensor or to those of a tuple or a `Quantized`, and pass anything else through."""
+    if isinstance(value, Quantized):
+        return map_parts(change, value)
     if isinstance(value, tuple):
         return tuple(map_tensors(change, member) for member in value)
     return change(value) if isinstance(value, Tensor) else value

@@ -1,0 +1,96 @@
+"""The one type of quantised weights and activations."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truewarp.ops.checks import FLOATS
+from truewarp.ops.quantization.formats import FORMATS, find_format
+
+_TENSORS = ("values", "scales", "zeros", "order", "tensor_scale")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """A tensor [..., rows, columns] of `dtype`, stored in `format`. Parts that do not fit are refused.
+
+    Every format packs within a row, so `values` has the tensor's own leading dimensions. `block` is the
+    rows and columns that share an entry of `scales` and of `zeros`, where 0 means all. Stored column `i`
+    is the tensor's column `order[i]`. `tensor_scale` multiplies every scale. With `hadamard`, each run of
+    32 columns was rotated first.
+    """
+
+    format: str
+    dtype: torch.dtype
+    values: Tensor
+    scales: Tensor | None = None
+    _: dataclasses.KW_ONLY
+    zeros: Tensor | None = None
+    block: tuple[int, int] = (1, 0)
+    order: Tensor | None = None
+    tensor_scale: Tensor | None = None
+    hadamard: bool = False
+
+    def __post_init__(self) -> None:
+        known = find_format(self.format)
+        if self.dtype not in FLOATS:
+            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, not {self.dtype}")
+        if not isinstance(self.values, Tensor) or not self.values.dim():
+            raise TypeError("values must be a tensor with at least one dimension")
+        if self.values.shape[-1] % known.stored:
+            raise ValueError(
+                f"values must have a multiple of {known.stored} columns in {self.format}, "
+                f"not {self.values.shape[-1]}"
+            )
+        known.check(self)
+
+    @property
+    def shape(self) -> torch.Size:
+        known = FORMATS[self.format]
+        return torch.Size((*self.values.shape[:-1], self.values.shape[-1] // known.stored * known.elements))
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in tensors_of(self).values())
+
+    def to(self, device: torch.device | str) -> "Quantized":
+        return map_parts(lambda tensor: tensor.to(device), self)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int | slice | Tensor) -> "Quantized":
+        """Select along the first dimension: rows of a matrix, or matrices of a stack."""
+        height = self.block[0]
+        scaled: Any = index
+        if self.values.dim() == 2 and height > 1:
+            start, stop, step = index.indices(len(self)) if isinstance(index, slice) else (0, 0, 0)
+            if step != 1 or start % height:
+                raise ValueError(f"rows that share scales can only be sliced from a multiple of {height}")
+            scaled = slice(start // height, -(-stop // height))
+        elif self.values.dim() == 2 and height == 0:
+            scaled = slice(None)
+        parts = {name: getattr(self, name) for name in ("scales", "zeros")}
+        chosen = {name: part[scaled] for name, part in parts.items() if part is not None}
+        return dataclasses.replace(self, values=self.values[index], **chosen)
+
+    def __repr__(self) -> str:
+        return (
+            f"Quantized({self.format}, {list(self.shape)}, block={self.block}, {self.dtype}, {self.device})"
+        )
+
+
+def tensors_of(quantized: Quantized) -> dict[str, Tensor]:
+    return {name: part for name in _TENSORS if (part := getattr(quantized, name)) is not None}
+
+
+def map_parts(change: Callable[[Tensor], Tensor], quantized: Quantized) -> Quantized:
+    changed: dict[str, Any] = {name: change(part) for name, part in tensors_of(quantized).items()}
+    return dataclasses.replace(quantized, **changed)
