@@ -33,7 +33,7 @@ sanitize: $(SETUP)
 	"$(PYTHON)" -m truewarp build
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --target-processes application-only --kernel-name 'regex=truewarp|^(linear|attention|join)_kernel' \
+	    --target-processes application-only --kernel-name 'regex=truewarp|^(linear|attention|join|paginate|[a-z]*_gradients)_kernel' \
 	    "$(PYTHON)" tests/ops/small_cases.py $(CASES) || exit; \
 	done
 

@@ -46,3 +46,29 @@ def test_wrong_gradients_are_not_timed(monkeypatch):
 def test_a_continuations_work_includes_its_prompts_keys():
     sizes = {"requests": [(3, 3), (2, 2), (1, 1)], "prompts": [0, 2], "heads": (4, 2), "dim": 8}
     assert workloads.matrix_flops(workloads.Workload("attention", "", sizes)) == 4 * (6 + 4 + 5 + 1) * 4 * 8
+
+
+def _in_float64(q, k, v, upstream):
+    """One request's output and gradients, for one head of keys."""
+    q, k, v = leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    heads = (x.transpose(0, 1).expand(q.shape[1], -1, -1) for x in leaves)
+    out = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(0, 1)
+    return out, *torch.autograd.grad(out, leaves, upstream.double())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["Qwen3-8B 16x1024", "Qwen3-0.6B 4x4096"])
+def test_each_head_of_a_timed_shape_is_near_float64(shape):
+    """The benchmark's own comparison has to allow for the peers' error."""
+    (workload,) = (each for each in workloads.attention_training_workloads() if shape in each.shape)
+    call = workload.call(torch.device("cuda", 0))
+    upstream, length = call.draw.normal(*call["q"].shape), call["max_seqlen_k"]
+    ours = attention_training._with_backward(type(call).invoke, upstream, call)
+
+    def last_group(x):
+        return x[-length:, -x.shape[1] // call["k"].shape[1] :]
+
+    exact = _in_float64(*map(last_group, (call["q"], call["k"], call["v"], upstream)))
+    for mine, truth in zip(map(last_group, ours), exact, strict=True):
+        sizes, errors = truth.norm(dim=-1), (mine - truth).norm(dim=-1)
+        assert (errors <= 2**-5 * (sizes + sizes.mean())).all()

@@ -26,8 +26,8 @@ def test_an_embedding_counts_as_read_only_when_it_is_the_head():
 def measure(monkeypatch):
     monkeypatch.setitem(workloads.GPU_MODELS, "small", _SMALL)
     monkeypatch.setattr(rollouts, "_PREFILL_CHUNK", 128)
-    return lambda batch: rollouts.measure(
-        workloads.Load("small", batch, 40, 50), torch.device("cuda", 0), Ceilings(3e12, 8e14)
+    return lambda batch, **options: rollouts.measure(
+        workloads.Load("small", batch, 40, 50, **options), torch.device("cuda", 0), Ceilings(3e12, 8e14)
     )
 
 
@@ -49,3 +49,10 @@ def test_a_peer_that_skips_work_is_not_timed(measure, monkeypatch):
     row = measure(5)
     assert row.peers == {}
     assert "differ from ours" in row.absent_peers[workloads.ROLLOUT_PEER]
+
+
+@pytest.mark.gpu
+def test_a_patched_model_is_timed_alone(measure):
+    row = measure(5, patched=True)
+    assert (row.shape, row.peers, row.absent_peers) == ("small patched, batch 5", {}, {})
+    assert row.facts["mismatches"] == 0

@@ -12,10 +12,11 @@ _SMALL = dataclasses.replace(
 )
 
 
-def test_both_sides_have_one_loss():
+@pytest.mark.parametrize("ours", [training._ours, training._patched, training._patched_with_labels])
+def test_every_side_has_one_loss(ours):
     model = random_decoder(_SMALL, device="cpu", dtype=torch.float32)
     tokens = torch.randint(1024, (2, 9), generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(*(side(model, tokens)[1]() for side in (training._ours, training._stock)))
+    torch.testing.assert_close(*(side(model, tokens)[1]() for side in (ours, training._stock)))
 
 
 def test_a_side_that_learns_less_is_not_timed():

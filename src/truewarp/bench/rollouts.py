@@ -13,8 +13,10 @@ from truewarp.bench.peers.decoder import FlashInferDecoder
 from truewarp.bench.results import Ceilings, Row, explain
 from truewarp.bench.workloads import GPU_MODELS, ROLLOUT_PEER, Load
 from truewarp.errors import TruewarpError
+from truewarp.models.adapter import as_decoder
 from truewarp.models.decoder import Decoder
-from truewarp.models.synthetic import random_decoder
+from truewarp.models.patching import patch
+from truewarp.models.synthetic import as_transformers, random_decoder
 from truewarp.rollout import Sampling
 from truewarp.rollout.check import count_mismatches
 from truewarp.rollout.pages import pages_for
@@ -135,9 +137,11 @@ def measure(load: Load, device: torch.device, ceilings: Ceilings) -> Row:
         _release_memory()
         model = _model(load.model, device)
         _release_memory()
-        row = _our_rollout(model, load)
+        row = _our_rollout(as_decoder(patch(as_transformers(model))) if load.patched else model, load)
         row.ceiling_share = weight_bytes(model) / ceilings.copy_bytes_per_second / row.facts["step_seconds"]
         _release_memory()
+        if load.patched:
+            return row
         try:
             row.peers[ROLLOUT_PEER], row.facts["peer_distance"] = _peer_rollout(model, load)
         except Exception as error:

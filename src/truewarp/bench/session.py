@@ -24,6 +24,7 @@ from truewarp.bench.peers import from_flashinfer
 from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
+    PATCHED_ROLLOUTS,
     ROLLOUTS,
     TRAINING,
     Workload,
@@ -75,8 +76,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
             for each in attention_training_workloads()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
+        # By model, since only one model's weights are kept.
+        loads = sorted(ROLLOUTS + PATCHED_ROLLOUTS, key=lambda load: load.model, reverse=True)
         jobs += [
-            Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in ROLLOUTS
+            Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in loads
         ]
         jobs.append(Job("training", TRAINING.shape, lambda _: training.measure(TRAINING, device)))
     jobs.append(Job("generate", generation.shape(device, model), lambda _: generation.measure(device, model)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from truewarp.bench.bars import NOT_MEASURED, bars
 from truewarp.bench.results import ON_HOST, Row, Run
+from truewarp.bench.workloads import PATCHED_TRAINING
 
 # Groups with too many rows to take in as a list: the peer of their bar, what the columns count, and a
 # pattern that splits a shape into its line and its column.
@@ -97,6 +98,11 @@ def _decode_step(row: Row) -> tuple[str, ...]:
 def _training(row: Row) -> Iterator[tuple[str, ...]]:
     sides = [
         ("truewarp", row.seconds, ""),
+        *(
+            (name, row.facts[f"{prefix}seconds"], prefix)
+            for prefix, name in PATCHED_TRAINING.items()
+            if f"{prefix}seconds" in row.facts
+        ),
         *((peer, seconds, "peer_") for peer, seconds in row.peers.items()),
     ]
     for name, seconds, prefix in sides:

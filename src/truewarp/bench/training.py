@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from truewarp.bench.results import Row, explain
 from truewarp.bench.timing import wall_seconds
-from truewarp.bench.workloads import GPU_MODELS, TRAINING_PEER, Batch
+from truewarp.bench.workloads import GPU_MODELS, PATCHED_TRAINING, TRAINING_PEER, Batch
 from truewarp.errors import TruewarpError
+from truewarp.models.adapter import as_decoder
 from truewarp.models.decoder import Decoder
+from truewarp.models.patching import patch
 from truewarp.models.synthetic import as_transformers, random_decoder
 
 _WARM_STEPS, _TIMED_STEPS = 2, 3
@@ -40,6 +42,15 @@ def _stock(model: Decoder, tokens: Tensor) -> tuple[nn.Module, Callable[[], Tens
     stock = as_transformers(model).train()
     inputs, targets = (part.contiguous().to(model.device) for part in (tokens[:, :-1], tokens[:, 1:]))
     return stock, lambda: stock(inputs, labels=inputs, shift_labels=targets, use_cache=False).loss
+
+
+def _patched(model: Decoder, tokens: Tensor) -> tuple[nn.Module, Callable[[], Tensor]]:
+    return _ours(as_decoder(patch(as_transformers(model).train())), tokens)
+
+
+def _patched_with_labels(model: Decoder, tokens: Tensor) -> tuple[nn.Module, Callable[[], Tensor]]:
+    stock, compute_loss = _stock(model, tokens)
+    return patch(stock), compute_loss
 
 
 def _train(side: _Side, batch: Batch, device: torch.device) -> _Steps:
@@ -79,6 +90,11 @@ def measure(batch: Batch, device: torch.device) -> Row:
         ours = _train(_ours, batch, device)
         facts = {"tokens": batch.sequences * batch.length, "peak_bytes": ours.peak_bytes}
         row = Row("training", batch.shape, ours.seconds, facts={**facts, "last_loss": ours.losses[-1]})
+        for prefix, side in zip(PATCHED_TRAINING, (_patched, _patched_with_labels), strict=True):
+            seconds, peak_bytes, losses = _train(side, batch, device)
+            check_losses(losses, ours.losses)
+            found = {"seconds": seconds, "peak_bytes": peak_bytes, "last_loss": losses[-1]}
+            row.facts |= {prefix + name: value for name, value in found.items()}
         try:
             theirs = _train(_stock, batch, device)
         except torch.OutOfMemoryError as error:

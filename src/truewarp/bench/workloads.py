@@ -59,10 +59,12 @@ class Load:
     batch: int
     prompt_tokens: int = 512
     new_tokens: int = 512
+    # The engine runs a patched transformers model, and not our own decoder.
+    patched: bool = False
 
     @property
     def shape(self) -> str:
-        return f"{self.model}, batch {self.batch}"
+        return f"{self.model}{' patched' * self.patched}, batch {self.batch}"
 
     @property
     def name(self) -> str:
@@ -70,6 +72,7 @@ class Load:
 
 
 ROLLOUTS = [Load(model, batch) for model in GPU_MODELS for batch in (1, 32, 256)]
+PATCHED_ROLLOUTS = [Load(model, 32, patched=True) for model in GPU_MODELS]
 ROLLOUT_PEER = "cuBLAS and FlashInfer"
 
 
@@ -88,6 +91,8 @@ class Batch:
 
 TRAINING = Batch("Qwen3-0.6B", 8, 2048)
 TRAINING_PEER = "transformers"
+# The ways to train a patched transformers model, by the prefix of their facts in a row.
+PATCHED_TRAINING = {"patched_": "patched, `engine.model.logprobs`", "labels_": "patched, `labels=`"}
 
 
 @dataclasses.dataclass(frozen=True)
