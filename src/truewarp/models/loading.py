@@ -11,7 +11,8 @@ from truewarp.models.config import check_model_type, from_transformers
 from truewarp.models.decoder import Decoder
 from truewarp.models.files import VOCABULARY_FILES, Checkpoint, summary
 from truewarp.models.inputs import is_integer
-from truewarp.models.weights import StoredWeights
+from truewarp.models.stored import FloatWeights, Shards
+from truewarp.models.weights import check_tensors, copy_into
 from truewarp.ops.checks import FLOATS
 from truewarp.ops.devices import choose_device
 
@@ -47,13 +48,13 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
     config = from_transformers(source)
     end_tokens = _end_tokens(checkpoint, source)
     tokenizer = load_tokenizer(checkpoint.folder, source)
-    weights = StoredWeights(checkpoint.weight_files())
-    weights.check(config)
+    weights = FloatWeights(Shards(checkpoint.weight_files()))
+    check_tensors(weights, config)
     try:
         model = Decoder(config, device, dtype or weights.dtype)
     except torch.OutOfMemoryError:
         raise InputError(f"its weights do not fit in the free memory of {device}") from None
-    weights.copy_into(model)
+    copy_into(model, weights)
     model.tokenizer, model.end_tokens = tokenizer, end_tokens
     return model
 

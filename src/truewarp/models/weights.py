@@ -1,101 +1,138 @@
-"""The decoder's tensors under their transformers names, and reading them from safetensors files."""
+"""The decoder's tensors under their transformers names, and filling them from a checkpoint."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from truewarp.errors import InputError
 from truewarp.models.config import DecoderConfig
 from truewarp.models.decoder import Decoder
+from truewarp.ops import Quantized
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# transformers holds a layer's experts in two tensors, but most checkpoints store each projection apart.
+_FUSED_EXPERTS = {"gate_up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
+_EXPERT_MODULES = {
+    "mlp": {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)},
+    "block_sparse_moe": {"gate_up": ("w1", "w3"), "down": ("w2",)},
+}
 
 
-def named_tensors(model: Decoder) -> dict[str, Tensor]:
-    """Return views of the model's weights, named and shaped as in a transformers checkpoint."""
-    config = model.config
-    tensors = {EMBEDDING: model.embedding.detach(), "model.norm.weight": model.norm.detach()}
-    if model.head is not None:
-        tensors[HEAD] = model.head.detach()
-    hidden, kv = config.hidden_size, config.kv_heads * config.head_dim
-    qkv = {"self_attn.q_proj": config.heads * config.head_dim, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-    # A layer's parameter -> the transformers modules that are stacked in it, and the rows of each.
-    stacks = {
-        "attention_norm": {"input_layernorm": hidden},
-        "qkv": qkv,
-        "q_norm": {"self_attn.q_norm": config.head_dim},
-        "k_norm": {"self_attn.k_norm": config.head_dim},
-        "output": {"self_attn.o_proj": hidden},
-        "mlp_norm": {"post_attention_layernorm": hidden},
-        "gate_up": {"mlp.gate_proj": config.intermediate_size, "mlp.up_proj": config.intermediate_size},
-        "down": {"mlp.down_proj": hidden},
-    }
+class Source(Protocol):
+    """A checkpoint's tensors by their transformers names. Only `read` touches their contents."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype to compute in, unless the caller names another."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The shapes that the tensors stand for, however they are packed."""
+
+    def read(self, name: str, dtype: torch.dtype) -> Tensor | Quantized:
+        """Return floats of any dtype, or a `Quantized` that stands for `dtype`, on any device."""
+
+
+def named_tensors(model: Decoder, stored: Collection[str] = ()) -> dict[str, Tensor]:
+    """Return views of the model's weights, named and shaped as in transformers.
+
+    Where checkpoints differ in their names, those among `stored` are chosen.
+    """
+    return {name: view for views in parameter_parts(model, stored).values() for name, view in views.items()}
+
+
+def parameter_parts(model: Decoder, stored: Collection[str] = ()) -> dict[str, dict[str, Tensor]]:
+    """Return, for the name of each parameter, the `named_tensors` that are stacked in it, in order."""
+    # A tied matrix may be stored under either of its names.
+    only_as_head = model.head is None and HEAD in stored and EMBEDDING not in stored
+    outer = {"embedding": HEAD if only_as_head else EMBEDDING, "norm": "model.norm.weight", "head": HEAD}
+    parts = {name: {outer[name]: tensor.detach()} for name, tensor in model.named_parameters(recurse=False)}
+    block = "block_sparse_moe" if any(".block_sparse_moe." in name for name in stored) else "mlp"
+    fused = not any(".experts.0." in name for name in stored)
     for index, layer in enumerate(model.layers):
         for name, parameter in layer.named_parameters():
-            stack = stacks[name.removesuffix("_bias")]
-            kind = "bias" if name.endswith("_bias") else "weight"
-            for module, rows in zip(stack, parameter.detach().split(list(stack.values())), strict=True):
-                tensors[f"model.layers.{index}.{module}.{kind}"] = rows
-    return tensors
+            tensor = parameter.detach()
+            if tensor.dim() < 3:
+                views = _stacked(model.config, name, tensor, block)
+            else:
+                views = {_FUSED_EXPERTS[name]: tensor} if fused else _each_expert(name, tensor, block)
+            parts[f"layers.{index}.{name}"] = {f"model.layers.{index}.{key}": views[key] for key in views}
+    return parts
 
 
-class StoredWeights:
-    """The tensors of a checkpoint. Opening it reads only the files' headers."""
+def _stacked(config: DecoderConfig, name: str, tensor: Tensor, block: str) -> dict[str, Tensor]:
+    modules = {
+        "attention_norm": ["input_layernorm"],
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "q_norm": ["self_attn.q_norm"],
+        "k_norm": ["self_attn.k_norm"],
+        "output": ["self_attn.o_proj"],
+        "mlp_norm": ["post_attention_layernorm"],
+        "router": [f"{block}.gate"],
+        "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+        "down": ["mlp.down_proj"],
+    }[name.removesuffix("_bias")]
+    if name.startswith("qkv"):
+        heads = (config.heads, config.kv_heads, config.kv_heads)
+        views = tensor.split_with_sizes([count * config.head_dim for count in heads])
+    else:
+        views = tensor.chunk(len(modules))
+    kind = "bias" if name.endswith("_bias") else "weight"
+    return {f"{module}.{kind}": view for module, view in zip(modules, views, strict=True)}
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._files: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, framework="pt")
-            except SafetensorError as error:
-                raise InputError(f"{path.name} is truncated or damaged ({error}); fetch it again") from None
-            # Old checkpoints carry the rope frequencies, which follow from the config.
-            names = [name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")]  # noqa: SIM118
-            _refuse(self._files.keys() & names, f"{path.name} repeats tensors of another shard")
-            self._files |= dict.fromkeys(names, file)
-        stored = {name: file.get_slice(name).get_dtype() for name, file in self._files.items()}
-        unreadable = [f"{name} is {dtype}" for name, dtype in stored.items() if dtype not in _DTYPES]
-        _refuse(unreadable, "tensors must be BF16, F16 or F32")
-        self.dtype = _DTYPES[stored.get(EMBEDDING) or stored.get(HEAD, "F32")]
 
-    def check(self, config: DecoderConfig) -> None:
-        """Refuse tensors that do not fit `config`, before any memory is spent on the model."""
-        targets = self._targets(Decoder(replace(config, context_length=1), torch.device("meta"), self.dtype))
-        twice_tied = config.tied_embeddings and {EMBEDDING, HEAD} <= self._files.keys()
-        stored = self._files.keys() - ({HEAD} if twice_tied else set())
-        _refuse(targets.keys() - stored, "the checkpoint lacks tensors that config.json calls for")
-        _refuse(stored - targets.keys(), "config.json has no place for tensors")
-        misshapen = [
-            f"{name} is {shape}, not {list(target.shape)}"
-            for name, target in targets.items()
-            if (shape := self._files[name].get_slice(name).get_shape()) != list(target.shape)
-        ]
-        _refuse(misshapen, "shapes disagree with config.json")
-        if twice_tied and not torch.equal(self._read(HEAD), self._read(EMBEDDING)):
+def _each_expert(name: str, tensor: Tensor, block: str) -> dict[str, Tensor]:
+    modules = _EXPERT_MODULES[block][name]
+    return {
+        f"{block}.experts.{expert}.{module}.weight": view
+        for expert, matrix in enumerate(tensor)
+        for module, view in zip(modules, matrix.chunk(len(modules)), strict=True)
+    }
+
+
+def outline(config: DecoderConfig) -> Decoder:
+    """Return a decoder whose tensors have shapes and no memory."""
+    return Decoder(replace(config, context_length=1), torch.device("meta"), torch.bfloat16)
+
+
+def check_tensors(source: Source, config: DecoderConfig) -> None:
+    """Refuse tensors that do not fit `config`, before any memory is spent on the model."""
+    shapes = source.shapes
+    targets = named_tensors(outline(config), shapes)
+    twice_tied = config.tied_embeddings and {EMBEDDING, HEAD} <= shapes.keys()
+    stored = shapes.keys() - ({HEAD} if twice_tied else set())
+    refuse(targets.keys() - stored, "the checkpoint lacks tensors that config.json calls for")
+    surplus = [name for name in stored - targets.keys() if not _is_zero_bias(source, name)]
+    refuse(surplus, "config.json has no place for tensors")
+    misshapen = [
+        f"{name} is {list(shapes[name])}, not {list(target.shape)}"
+        for name, target in targets.items()
+        if shapes[name] != target.shape
+    ]
+    refuse(misshapen, "shapes disagree with config.json")
+    if twice_tied:
+        head, embedding = (source.read(name, source.dtype) for name in (HEAD, EMBEDDING))
+        if not (isinstance(head, Tensor) and isinstance(embedding, Tensor) and torch.equal(head, embedding)):
             raise InputError(f"tie_word_embeddings is true, but {HEAD} differs from {EMBEDDING}")
 
-    def copy_into(self, model: Decoder) -> None:
-        for name, target in self._targets(model).items():
-            target.copy_(self._read(name))
 
-    def _targets(self, model: Decoder) -> dict[str, Tensor]:
-        targets = named_tensors(model)
-        # A tied matrix may be stored under either of its names.
-        if model.config.tied_embeddings and HEAD in self._files and EMBEDDING not in self._files:
-            targets[HEAD] = targets.pop(EMBEDDING)
-        return targets
-
-    def _read(self, name: str) -> Tensor:
-        return self._files[name].get_tensor(name)
+def _is_zero_bias(source: Source, name: str) -> bool:
+    """AutoGPTQ gives every projection that it packs a bias, of zeros if it had none."""
+    bias = source.read(name, source.dtype) if name.endswith(".bias") else None
+    return isinstance(bias, Tensor) and not bias.any()
 
 
-def _refuse(faults: Collection[str], problem: str) -> None:
+def copy_into(model: Decoder, source: Source) -> None:
+    for name, target in named_tensors(model, source.shapes).items():
+        tensor = source.read(name, model.dtype)
+        assert isinstance(tensor, Tensor)
+        target.copy_(tensor)
+
+
+def refuse(faults: Collection[str], problem: str) -> None:
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise InputError(f"{problem}: {'; '.join(sorted(faults)[:3])}{more}")

@@ -1,0 +1,52 @@
+"""Reading tensors from safetensors files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from truewarp.errors import InputError
+from truewarp.models.weights import EMBEDDING, HEAD, refuse
+from truewarp.ops import Quantized
+
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Shards:
+    """The tensors of some files, as they are stored. Opening them reads only the headers."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise InputError(f"{path.name} is truncated or damaged ({error}); fetch it again") from None
+            # Old checkpoints carry the rope frequencies, which follow from the config.
+            names = [name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")]  # noqa: SIM118
+            refuse(self._files.keys() & names, f"{path.name} repeats tensors of another shard")
+            self._files |= dict.fromkeys(names, file)
+        headers = {name: file.get_slice(name) for name, file in self._files.items()}
+        self.shapes: dict[str, tuple[int, ...]] = {name: tuple(headers[name].get_shape()) for name in headers}
+        self.types: dict[str, str] = {name: headers[name].get_dtype() for name in headers}
+
+    def read(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
+
+
+class FloatWeights:
+    """A `Source` of those tensors of `shards` that are not among `others`."""
+
+    def __init__(self, shards: Shards, others: frozenset[str] = frozenset()) -> None:
+        self._shards = shards
+        types = {name: kind for name, kind in shards.types.items() if name not in others}
+        unreadable = [f"{name} is {kind}" for name, kind in types.items() if kind not in FLOAT_TYPES]
+        refuse(unreadable, "tensors must be BF16, F16 or F32, or packed as quantization_config says")
+        self.shapes = {name: shards.shapes[name] for name in types}
+        self.dtype = FLOAT_TYPES[types.get(EMBEDDING) or types.get(HEAD, "F32")]
+
+    def read(self, name: str, dtype: torch.dtype) -> Tensor | Quantized:
+        return self._shards.read(name)
