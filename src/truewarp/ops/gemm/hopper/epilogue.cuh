@@ -47,6 +47,7 @@ __device__ __forceinline__ void store_directly(const Product& product, Corner co
   for (int half = 0; half < 2; ++half) {
     const int row = corner.row + 8 * half + lane / 4;
     if (row >= product.out.rows) return;
+    if (!corner.owns(row, 1)) continue;
     Out* out = static_cast<Out*>(product.out.data) + row * product.out.row_stride + column;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 4) {
@@ -102,7 +103,8 @@ template <typename T, int kWidth, typename Result>
 __device__ __forceinline__ void store_rounded(const Product& product, Corner corner, uint32_t room,
                                               Result result) {
   if constexpr (slice_columns(kWidth) > 0) {
-    if (product.plan.room_bytes) return store_in_slices<T, kWidth>(product, corner, room, result);
+    if (product.plan.room_bytes && corner.owns(corner.row, kWarpRows))
+      return store_in_slices<T, kWidth>(product, corner, room, result);
   }
   store_directly<T, kWidth>(product, corner, result);
 }

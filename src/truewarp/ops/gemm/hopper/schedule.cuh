@@ -8,6 +8,10 @@ namespace truewarp::gemm {
 // A tile's first row and column in the output.
 struct Corner {
   int row, column;
+  // A tile of a grouped product stores only these rows, which are its expert's.
+  int first_row = INT32_MIN, end_row = INT32_MAX;
+
+  __device__ bool owns(int first, int count) const { return first >= first_row && first + count <= end_row; }
 };
 
 // The tiles of one block. The clusters take the output's areas in turn, down bands of rows, so that those
