@@ -4,6 +4,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from truewarp import ops
+from truewarp.ops.verification.gradients import floats_of
 from truewarp.ops.verification.invariance import difference
 from truewarp.ops.verification.suite import Draw
 from truewarp.ops.verification.views import map_tensors
@@ -27,7 +28,7 @@ def _with_leaves(trial):
 
 
 def _gradients(outputs, leaves):
-    draw = Draw(leaves[0].device, leaves[0].dtype, seed=1)
+    draw, outputs = Draw(leaves[0].device, leaves[0].dtype, seed=1), floats_of(outputs)
     return torch.autograd.grad(outputs, leaves, [draw.normal(*out.shape).to(out.dtype) for out in outputs])
 
 

@@ -12,6 +12,7 @@ from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
 from truewarp.ops.quantization import Quantized
 from truewarp.ops.rotary import rope, rope_table
+from truewarp.ops.routing import combine, permute, route
 from truewarp.ops.sampling import sample
 from truewarp.ops.softmax_attention import attention, paged_attention
 
@@ -19,6 +20,7 @@ __all__ = [
     "Quantized",
     "add_rms_norm",
     "attention",
+    "combine",
     "embedding",
     "gated_activation",
     "gated_linear",
@@ -26,10 +28,12 @@ __all__ = [
     "linear",
     "linear_logprobs",
     "paged_attention",
+    "permute",
     "rms_norm",
     "rope",
     "rope_table",
     "rope_write_kv",
+    "route",
     "sample",
     "token_logprobs",
     "write_kv",

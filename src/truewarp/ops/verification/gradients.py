@@ -38,10 +38,15 @@ def on_leaves(call: Call) -> tuple[Call, list[str], list[Tensor]]:
     return call.replace(**varied), names, leaves
 
 
+def floats_of(outputs: Outputs) -> Outputs:
+    """Return the outputs that have gradients, which indices do not."""
+    return tuple(output for output in outputs if output.is_floating_point())
+
+
 def _pull_back(outputs: Outputs, leaves: list[Tensor], upstream: Outputs) -> Outputs:
     """`upstream` and the results have a first dimension that counts the draws."""
     found = [
-        torch.autograd.grad(outputs, leaves, draw, retain_graph=True, materialize_grads=True)
+        torch.autograd.grad(floats_of(outputs), leaves, draw, retain_graph=True, materialize_grads=True)
         for draw in zip(*upstream, strict=True)
     ]
     return tuple(torch.stack(draws) for draws in zip(*found, strict=True))
@@ -81,7 +86,10 @@ def faults(call: Call, *, layouts: bool = False) -> Iterator[str]:
     """
     device, (_, names, leaves) = call.draw.device, on_leaves(call)
     draws = math.ceil(_LEAST_VALUES / min(leaf.numel() or _LEAST_VALUES for leaf in leaves))
-    upstream = tuple(Draw(device, out.dtype, 1 + i).normal(draws, *out.shape) for i, out in enumerate(call()))
+    outputs = floats_of(call())
+    upstream = tuple(
+        Draw(device, out.dtype, 1 + i).normal(draws, *out.shape) for i, out in enumerate(outputs)
+    )
     plain = _of_reference(call, upstream, lambda tensor: tensor)
     exact = _of_reference(call, upstream, Tensor.double)
 

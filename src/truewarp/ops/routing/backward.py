@@ -1,0 +1,50 @@
+"""The gradients of routing. `permute` and `combine` are each other's transposes."""
+
+from collections.abc import Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truewarp.ops import native
+from truewarp.ops.dispatch import Gradients, zeros_view
+from truewarp.ops.routing import reference
+
+
+def route(logits: Tensor, top_k: int, score: str, renormalize: bool, scale: float, *rest: Any) -> Gradients:
+    """The experts are those that the kernel chose: at a near tie the reference might choose others."""
+    *_, experts, chosen, upstream, _ = rest
+    ids = (experts if chosen is None else chosen).long()
+    pull_back = torch.func.vjp(
+        lambda varied: reference.weigh(varied, ids, score, renormalize, scale), logits
+    )[1]
+    return {"logits": pull_back(upstream[0])[0]}
+
+
+def permute_saves(x: Tensor, experts: Tensor, expert_count: int, *outputs: Tensor) -> Sequence[Any]:
+    """A token's places stand in for its experts, and no row is kept."""
+    return zeros_view(x), outputs[2], expert_count
+
+
+def permute(
+    x: Tensor, places: Tensor, expert_count: int, upstream: Sequence[Tensor], wanted: Set[str]
+) -> Gradients:
+    gradient = x.new_empty(x.shape)
+    ones = x.new_ones((), dtype=torch.float32).expand(places.shape)
+    native.kernel("combine", x.device, "experts")(upstream[0], places, ones, None, gradient)
+    return {"x": gradient}
+
+
+def combine(
+    rows: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    shared: Tensor | None,
+    upstream: Sequence[Tensor],
+    wanted: Set[str],
+) -> Gradients:
+    d_rows, d_weights = rows.new_empty(rows.shape), weights.new_empty(weights.shape)
+    taken = rows.new_zeros(len(rows), dtype=torch.uint8)
+    kernel = native.kernel("combine_backward", rows.device, "experts")
+    kernel(rows, places, weights, upstream[0], taken, d_rows, d_weights)
+    return {"rows": d_rows, "weights": d_weights, "shared": upstream[0]}
