@@ -6,8 +6,15 @@ from typing import Any
 
 from truewarp import ops
 from truewarp.errors import InputError
+from truewarp.ops.routing import MAX_EXPERTS, MAX_TOP_K
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+}
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Options that would change the maths if they were set, and that the decoder does not implement.
@@ -33,6 +40,17 @@ _SIZES = (
 
 
 @dataclass(frozen=True, kw_only=True)
+class Experts:
+    """The mixture of experts that takes the MLP's place in all but the `dense_layers`."""
+
+    count: int
+    top_k: int
+    intermediate_size: int
+    renormalize: bool = True
+    dense_layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """Everything besides the weights that decides a decoder's results."""
 
@@ -53,6 +71,11 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     tied_embeddings: bool = False
+    experts: Experts | None = None
+
+    def experts_of(self, layer: int) -> Experts | None:
+        """Return the experts of a sparse layer, and None for a dense one."""
+        return None if self.experts is None or layer in self.experts.dense_layers else self.experts
 
 
 def check_model_type(model_type: object) -> None:
@@ -66,8 +89,7 @@ def from_transformers(source: Any) -> DecoderConfig:
     check_model_type(source.model_type)
     _check_options(source)
     for name in _SIZES:
-        if not isinstance(size := getattr(source, name), int) or size < 1:
-            raise InputError(f"{name} must be a positive integer, not {size!r}")
+        _size(source, name)
     if not 0 <= source.rms_norm_eps < 1:
         raise InputError(f"rms_norm_eps must be from 0 to 1, not {source.rms_norm_eps!r}")
     heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
@@ -79,7 +101,7 @@ def from_transformers(source: Any) -> DecoderConfig:
 
     scaling, context_length = _rope(source, head_dim)
     # Each family reads only its own options: Qwen2 always has query, key and value biases and no others.
-    attention_bias = source.model_type != "qwen2" and source.attention_bias
+    attention_bias = source.model_type not in ("qwen2", "mixtral") and source.attention_bias
     return DecoderConfig(
         vocab_size=source.vocab_size,
         hidden_size=source.hidden_size,
@@ -93,11 +115,41 @@ def from_transformers(source: Any) -> DecoderConfig:
         activation=ACTIVATIONS[source.hidden_act],
         rope_theta=source.rope_parameters["rope_theta"],
         rope_scaling=scaling,
-        qk_norm=source.model_type == "qwen3",
+        qk_norm=source.model_type in ("qwen3", "qwen3_moe"),
         qkv_bias=attention_bias or source.model_type == "qwen2",
         output_bias=attention_bias,
         mlp_bias=source.model_type == "llama" and source.mlp_bias,
         tied_embeddings=source.tie_word_embeddings,
+        experts=_experts(source),
+    )
+
+
+def _size(source: Any, name: str) -> int:
+    if not isinstance(size := getattr(source, name), int) or size < 1:
+        raise InputError(f"{name} must be a positive integer, not {size!r}")
+    return size
+
+
+def _experts(source: Any) -> Experts | None:
+    if source.model_type == "mixtral":
+        count_name, size_name, renormalize, dense = "num_local_experts", "intermediate_size", True, []
+    elif source.model_type == "qwen3_moe" and source.num_experts != 0:
+        count_name, size_name, renormalize = "num_experts", "moe_intermediate_size", source.norm_topk_prob
+        step, layers = _size(source, "decoder_sparse_step"), range(source.num_hidden_layers)
+        dense = [index for index in layers if index in source.mlp_only_layers or (index + 1) % step]
+    else:
+        return None
+    count, top_k = _size(source, count_name), _size(source, "num_experts_per_tok")
+    if count > MAX_EXPERTS:
+        raise _unsupported(count_name, count, f"up to {MAX_EXPERTS}")
+    if top_k > min(count, MAX_TOP_K):
+        raise _unsupported("num_experts_per_tok", top_k, f"up to {count_name}, and up to {MAX_TOP_K}")
+    return Experts(
+        count=count,
+        top_k=top_k,
+        intermediate_size=_size(source, size_name),
+        renormalize=renormalize,
+        dense_layers=tuple(dense),
     )
 
 
@@ -118,8 +170,9 @@ def _check_options(source: Any) -> None:
     for layer_type in options.get("layer_types") or ():
         if layer_type != "full_attention":
             raise _unsupported("layer_types (or use_sliding_window)", layer_type, "full_attention")
-    # A window may be set although `layer_types` has none. Qwen's starts at layer `max_window_layers`.
-    window, first_layer = options.get("sliding_window"), options.get("max_window_layers")
+    # A window may be set although `layer_types` has none. A dense Qwen's starts at `max_window_layers`.
+    window = options.get("sliding_window")
+    first_layer = 0 if source.model_type in ("qwen3_moe", "mixtral") else options.get("max_window_layers")
     reaches_a_layer = not isinstance(first_layer, int) or first_layer < source.num_hidden_layers
     if isinstance(window, int) and window < source.max_position_embeddings and reaches_a_layer:
         raise _unsupported("sliding_window", window, "full attention")

@@ -23,14 +23,29 @@ def _parameter(device: torch.device, dtype: torch.dtype, *shape: int) -> nn.Para
     return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
 
+def choose_experts(x: Tensor, router: Tensor, config: DecoderConfig) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the router's logits, and the weights and ids of each token's experts.
+
+    The logits stay in fp32: rounded to bf16, close ones would tie, and the lower id would always win.
+    """
+    assert config.experts is not None
+    logits = ops.linear(x, router, out_dtype=torch.float32)
+    return logits, *ops.route(logits, config.experts.top_k, renormalize=config.experts.renormalize)
+
+
 class Layer(nn.Module):
-    """Attention and a gated MLP. Projections that share an input are stacked into one matrix."""
+    """Attention and a gated MLP. Projections that share an input are stacked into one matrix.
+
+    A sparse layer has a `router`, and its `gate_up` and `down` have a first dimension that counts experts.
+    """
 
     def __init__(self, config: DecoderConfig, index: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.config, self.index = config, index
         new = partial(_parameter, device, dtype)
-        hidden, intermediate = config.hidden_size, config.intermediate_size
+        experts = config.experts_of(index)
+        stack = (experts.count,) if experts else ()
+        hidden, intermediate = config.hidden_size, (experts or config).intermediate_size
         qkv = (config.heads + 2 * config.kv_heads) * config.head_dim
         self.attention_norm = new(hidden)
         self.qkv = new(qkv, hidden)
@@ -40,9 +55,10 @@ class Layer(nn.Module):
         self.output = new(hidden, config.heads * config.head_dim)
         self.output_bias = new(hidden) if config.output_bias else None
         self.mlp_norm = new(hidden)
-        self.gate_up = new(2 * intermediate, hidden)
+        self.router = new(experts.count, hidden) if experts else None
+        self.gate_up = new(*stack, 2 * intermediate, hidden)
         self.gate_up_bias = new(2 * intermediate) if config.mlp_bias else None
-        self.down = new(hidden, intermediate)
+        self.down = new(*stack, hidden, intermediate)
         self.down_bias = new(hidden) if config.mlp_bias else None
 
     @property
@@ -53,18 +69,24 @@ class Layer(nn.Module):
         self, x: Tensor, residual: Tensor | None, attend: Attend, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return the MLP's output and the residual stream. The next norm adds them as it reads them."""
-        eps = self.config.norm_eps
-        if residual is None:
-            x, residual = ops.rms_norm(x, self.attention_norm, eps), x
-        else:
-            x, residual = ops.add_rms_norm(x, residual, self.attention_norm, eps)
-        x = attend(self, *self.project_qkv(x)).flatten(1)
+        normed, residual = self.attention_input(x, residual)
+        x = attend(self, *self.project_qkv(normed)).flatten(1)
         if wanted is not None:
             x, residual = ops.embedding(wanted, x), ops.embedding(wanted, residual)
-        x, residual = ops.add_rms_norm(self.project_output(x), residual, self.mlp_norm, eps)
-        return self.feed_forward(x), residual
+        normed, residual = self.mlp_input(self.project_output(x), residual)
+        return self.feed_forward(normed), residual
 
-    def project_qkv(self, x: Tensor) -> Sequence[Tensor]:
+    def attention_input(self, x: Tensor, residual: Tensor | None) -> tuple[Any, Tensor]:
+        """Return what `project_qkv` takes, which a subclass may have quantised, and the residual stream."""
+        if residual is None:
+            return ops.rms_norm(x, self.attention_norm, self.config.norm_eps), x
+        return ops.add_rms_norm(x, residual, self.attention_norm, self.config.norm_eps)
+
+    def mlp_input(self, x: Tensor, residual: Tensor) -> tuple[Any, Tensor]:
+        """Likewise for `feed_forward`."""
+        return ops.add_rms_norm(x, residual, self.mlp_norm, self.config.norm_eps)
+
+    def project_qkv(self, x: Any) -> Sequence[Tensor]:
         """Return queries, keys and values, each [T, heads, dim]."""
         config = self.config
         heads = torch.unflatten(ops.linear(x, self.qkv, self.qkv_bias), 1, (-1, config.head_dim))
@@ -73,7 +95,14 @@ class Layer(nn.Module):
     def project_output(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.output, self.output_bias)
 
-    def feed_forward(self, x: Tensor) -> Tensor:
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weights and ids of each token's experts."""
+        assert self.router is not None
+        return choose_experts(x, self.router, self.config)[1:]
+
+    def feed_forward(self, x: Any) -> Tensor:
+        if self.router is not None:
+            return ops.moe(x, self.gate_up, self.down, *self.route(x), kind=self.config.activation)
         x = ops.gated_linear(x, self.gate_up, self.gate_up_bias, kind=self.config.activation)
         return ops.linear(x, self.down, self.down_bias)
 
@@ -147,6 +176,10 @@ class Decoder(nn.Module):
         """Return fp32 logits. Rounding them to bf16 would cost log-probs up to 0.06."""
         return ops.linear(hidden, self._head, out_dtype=torch.float32)
 
+    def score(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+        """Return the log-prob of each row's target, without keeping the logits."""
+        return ops.linear_logprobs(hidden, self._head, targets, temperature=temperatures)
+
     def logprobs(
         self, sequences: Sequence[Any], *, temperature: float | Sequence[float] | Tensor = 1.0
     ) -> list[Tensor]:
@@ -182,5 +215,4 @@ class Decoder(nn.Module):
         targets = indices([token for row in rows for token in row[1:]])
         per_token = [value for value, count in zip(temperatures, lengths, strict=True) for _ in range(count)]
         row_temperatures = torch.tensor(per_token, dtype=torch.float32, device=self.device)
-        scores = ops.linear_logprobs(self(inputs, attend), self._head, targets, temperature=row_temperatures)
-        return list(scores.split(lengths))
+        return list(self.score(self(inputs, attend), targets, row_temperatures).split(lengths))
