@@ -10,7 +10,13 @@ from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
-from truewarp.ops.quantization import Quantized
+from truewarp.ops.quantization import (
+    Quantized,
+    dequantize,
+    gated_activation_quantize,
+    quantize,
+    rms_norm_quantize,
+)
 from truewarp.ops.rotary import rope, rope_table
 from truewarp.ops.routing import combine, permute, route
 from truewarp.ops.sampling import sample
@@ -21,15 +27,19 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "combine",
+    "dequantize",
     "embedding",
     "gated_activation",
+    "gated_activation_quantize",
     "gated_linear",
     "gelu",
     "linear",
     "linear_logprobs",
     "paged_attention",
     "permute",
+    "quantize",
     "rms_norm",
+    "rms_norm_quantize",
     "rope",
     "rope_table",
     "rope_write_kv",

@@ -18,6 +18,17 @@ _ACTIVATION = Operator(
 _GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
+def check_gated(x: Tensor, kind: str, limit: float | None) -> float:
+    """Check the arguments of a gated activation, and return the limit that applies."""
+    check_tensor("x", x, ("...", "2 * width"), FLOATS)
+    if x.shape[-1] % 2:
+        raise ValueError(f"x must have an even width, half gate and half up, not {x.shape[-1]}")
+    if not isinstance(kind, str) or kind not in reference.FUNCTIONS:
+        raise ValueError(f"kind must be one of {', '.join(reference.FUNCTIONS)}, not {kind!r}")
+    default_limit = 7.0 if kind == "clamped_swiglu" else math.inf
+    return default_limit if limit is None else check_number("limit", limit, 0)
+
+
 def gated_activation(
     x: Tensor, *, kind: str = "silu", limit: float | None = None, out: Tensor | None = None
 ) -> Tensor:
@@ -28,13 +39,7 @@ def gated_activation(
     sides; it is 7 by default for clamped_swiglu and off for the others. The arithmetic is fp32,
     rounded once.
     """
-    check_tensor("x", x, ("...", "2 * width"), FLOATS)
-    if x.shape[-1] % 2:
-        raise ValueError(f"x must have an even width, half gate and half up, not {x.shape[-1]}")
-    if not isinstance(kind, str) or kind not in reference.FUNCTIONS:
-        raise ValueError(f"kind must be one of {', '.join(reference.FUNCTIONS)}, not {kind!r}")
-    default_limit = 7.0 if kind == "clamped_swiglu" else math.inf
-    limit = default_limit if limit is None else check_number("limit", limit, 0)
+    limit = check_gated(x, kind, limit)
     product = result(out, (*x.shape[:-1], x.shape[-1] // 2), x.dtype, x.device, apart_from=(x,))
     return _ACTIVATION((x, kind, True, limit), (product,), callers_out=out is not None)[0]
 

@@ -32,7 +32,7 @@ def check_weight(name: str, weight: Any, x: Tensor) -> None:
     check_like(name, weight, x.shape[-2:] if per_head else x.shape[-1:], x)
 
 
-def _check_settings(eps: float, weight_offset: float) -> tuple[float, float]:
+def check_settings(eps: float, weight_offset: float) -> tuple[float, float]:
     return check_number("eps", eps, 0), check_number("weight_offset", weight_offset)
 
 
@@ -72,7 +72,7 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, weight_offset: float = 0
         second_out = result_like(second_out, second, apart_from=(x, first_out))
     else:
         first_out = result_like(first_out, x)
-    inputs = (x, weight, second, second_weight, *_check_settings(eps, weight_offset))
+    inputs = (x, weight, second, second_weight, *check_settings(eps, weight_offset))
     normed = _RMS_NORM(inputs, (first_out, second_out), callers_out=out is not None)
     return normed if paired else normed[0]
 
@@ -96,5 +96,5 @@ def add_rms_norm(
     normed, total = check_pair("out", out)
     normed = result_like(normed, x)
     total = result_like(total, x, apart_from=(normed,))
-    inputs = (x, residual, weight, *_check_settings(eps, weight_offset))
+    inputs = (x, residual, weight, *check_settings(eps, weight_offset))
     return _ADD_RMS_NORM(inputs, (normed, total), callers_out=out is not None)

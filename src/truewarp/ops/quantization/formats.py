@@ -19,7 +19,7 @@ class Format:
     # These take what the public functions do, once checked, and end with `out` and `callers_out`.
     dequantize: Callable[..., Tensor]
     embedding: Callable[..., Tensor] | None = None
-    # Makes a `Quantized` from a tensor and the options of `quantize`. Some formats are only read.
+    # (x, format, block or None), for a format that other code than `quantize`'s own kernel produces.
     quantize: Callable[..., Any] | None = None
 
 

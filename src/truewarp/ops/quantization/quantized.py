@@ -10,7 +10,7 @@ from torch import Tensor
 from truewarp.ops.checks import FLOATS
 from truewarp.ops.quantization.formats import FORMATS, find_format
 
-_TENSORS = ("values", "scales", "zeros", "order", "tensor_scale")
+_TENSORS = ("values", "scales", "zeros", "order", "global_scales")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -19,8 +19,8 @@ class Quantized:
 
     Every format packs within a row, so `values` has the tensor's own leading dimensions. `block` is the
     rows and columns that share an entry of `scales` and of `zeros`, where 0 means all. Stored column `i`
-    is the tensor's column `order[i]`. `tensor_scale` multiplies every scale. With `hadamard`, each run of
-    32 columns was rotated first.
+    is the tensor's column `order[i]`. `global_scales`, [..., rows, 1], multiply the scales of their rows.
+    With `hadamard`, each run of 32 columns was rotated first.
     """
 
     format: str
@@ -31,7 +31,7 @@ class Quantized:
     zeros: Tensor | None = None
     block: tuple[int, int] = (1, 0)
     order: Tensor | None = None
-    tensor_scale: Tensor | None = None
+    global_scales: Tensor | None = None
     hadamard: bool = False
 
     def __post_init__(self) -> None:
@@ -76,9 +76,11 @@ class Quantized:
                 raise ValueError(f"rows that share scales can only be sliced from a multiple of {height}")
             scaled = slice(start // height, -(-stop // height))
         elif self.values.dim() == 2 and height == 0:
-            scaled = slice(None)
+            scaled = 0 if isinstance(index, int) else slice(None)
         parts = {name: getattr(self, name) for name in ("scales", "zeros")}
         chosen = {name: part[scaled] for name, part in parts.items() if part is not None}
+        if self.global_scales is not None:
+            chosen["global_scales"] = self.global_scales[index]
         return dataclasses.replace(self, values=self.values[index], **chosen)
 
     def __repr__(self) -> str:
