@@ -6,6 +6,7 @@ cases that tests, `truewarp verify` and `truewarp bench` share.
 
 from truewarp.ops.activation import gated_activation, gelu
 from truewarp.ops.gemm import gated_linear, linear
+from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
@@ -33,6 +34,7 @@ __all__ = [
     "gated_activation_quantize",
     "gated_linear",
     "gelu",
+    "grouped_linear",
     "linear",
     "linear_logprobs",
     "paged_attention",

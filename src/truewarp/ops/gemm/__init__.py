@@ -34,7 +34,7 @@ _GATED_LINEAR = Operator(
     parts=_gated_in_parts,
     backward=Backward("truewarp.ops.gemm.backward:gated_linear", devices=("cpu", "cuda")),
 )
-_GATES = ("silu", "gelu", "gelu_tanh")
+GATES = ("silu", "gelu", "gelu_tanh")
 
 
 def inputs_of(*operands: Tensor | Quantized) -> list[Tensor]:
@@ -96,8 +96,8 @@ def gated_linear(
     quantized = check_operands(x, weight, bias)
     if weight.shape[0] % 2:
         raise ValueError(f"weight must have an even number of rows, half gate and half up, not {len(weight)}")
-    if not isinstance(kind, str) or kind not in _GATES:
-        raise ValueError(f"kind must be one of {', '.join(_GATES)}, not {kind!r}")
+    if not isinstance(kind, str) or kind not in GATES:
+        raise ValueError(f"kind must be one of {', '.join(GATES)}, not {kind!r}")
     gated = result(
         out, (*x.shape[:-1], weight.shape[0] // 2), x.dtype, x.device, apart_from=inputs_of(x, weight)
     )

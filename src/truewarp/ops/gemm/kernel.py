@@ -12,18 +12,17 @@ def _tile_position(rows, columns, BAND: tl.constexpr):
     return band * BAND + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["M"])
-def linear_kernel(
-    x, weight, bias, out, M, N, K, x_strides, weight_strides, bias_stride, out_strides,
+@triton.jit
+def compute_tile(
+    x, weight, bias, out, tile_m, tile_n, M, N, K, x_strides, weight_strides, bias_stride, out_strides,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     """Compute a tile of `x @ weight.T + bias`, or if TRANSPOSED of `weight @ x.T`, which has the same bits.
 
     Hopper's matrix instruction is 64 rows tall, so with few tokens the weights take that side.
     """
-    tile_m, tile_n = _tile_position(tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
-    m = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = tile_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    m = tl.cast(tile_m, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.cast(tile_n, tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)
     x_block = x + m[:, None] * x_strides[0] + k.to(tl.int64)[None, :] * x_strides[1]
     weight_block = weight + n[:, None] * weight_strides[0] + k.to(tl.int64)[None, :] * weight_strides[1]
@@ -51,3 +50,15 @@ def linear_kernel(
         total += tl.load(bias + n * bias_stride, mask=n < N).to(tl.float32)[None, :]
     out_block = out + m[:, None] * out_strides[0] + n[None, :] * out_strides[1]
     tl.store(out_block, total, mask=(m[:, None] < M) & (n[None, :] < N))
+
+
+@triton.jit(do_not_specialize=["M"])
+def linear_kernel(
+    x, weight, bias, out, M, N, K, x_strides, weight_strides, bias_stride, out_strides,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    tile_m, tile_n = _tile_position(tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
+    compute_tile(
+        x, weight, bias, out, tile_m, tile_n, M, N, K, x_strides, weight_strides, bias_stride, out_strides,
+        BLOCK_M, BLOCK_N, BLOCK_K, TRANSPOSED,
+    )  # fmt: skip
