@@ -30,6 +30,11 @@ def with_head_bias(model):
     return model
 
 
+def without_last_layer(model):
+    del model.model.layers[-1]
+    return model
+
+
 def replace_forward(layer):
     layer.mlp.forward = partial(type(layer.mlp).forward, layer.mlp)
 
@@ -51,6 +56,9 @@ CHANGES = {
     "lm_head is a peft": partial(with_lora, target_modules=["lm_head"]),
     "embed_tokens is a peft": partial(with_lora, modules_to_save=["embed_tokens"]),
     "bias on lm_head": with_head_bias,
+    "has 1 layers, but its config's num_hidden_layers is 2": without_last_layer,
+    # DeepSpeed's ZeRO-3 marks the parameters that it has emptied.
+    r"up_proj\.weight is sharded": edited(lambda layer: setattr(layer.mlp.up_proj.weight, "ds_id", 0)),
     r"layers\.1\.mlp has had its forward replaced": edited(replace_forward),
     r"up_proj\.weight is a Parameter of torch\.int8": edited(quantise),
     r"layers\.1\.mlp\.gate_proj\.weight is on meta": edited(lambda layer: layer.mlp.to("meta")),
@@ -142,10 +150,31 @@ def test_bad_arguments():
         small_engine(truewarp.patch(model), tokenizer="gpt2")
 
 
-def test_a_resized_vocabulary_needs_a_new_engine():
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda model: model.resize_token_embeddings(300, mean_resizing=False),
+        lambda model: model.config.update({"num_hidden_layers": 1}),
+        lambda model: model.config.update({"max_position_embeddings": 256}),
+    ],
+    ids=["vocabulary", "layers", "context"],
+)
+def test_a_resized_model_needs_a_new_engine(resize):
     model = truewarp.patch(tiny_stock())
     engine = small_engine(model)
-    model.resize_token_embeddings(300, mean_resizing=False)
+    resize(model)
     with pytest.raises(InputError, match="make a new Engine"):
         roll_out(engine)
+    with pytest.raises(InputError, match="make a new Engine"):
+        engine.model.logprobs([[5, 6]])
     checked_rollout(small_engine(model), model)
+
+
+def test_a_context_can_be_lengthened_after_patch():
+    model, ids = truewarp.patch(tiny_stock()), torch.arange(150)[None]
+    with pytest.raises(InputError, match="outside the model's context of 128"):
+        model(ids)
+    model(IDS)
+    model.config.max_position_embeddings = 256
+    expected = truewarp.patch(tiny_stock(max_position_embeddings=256))(ids).logits
+    assert torch.equal(model(ids).logits, expected)

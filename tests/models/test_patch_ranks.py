@@ -1,4 +1,4 @@
-"""Two gloo ranks on a CPU: DDP keeps the bits, and FSDP is refused. Each rank runs this file as a script."""
+"""Two gloo ranks on a CPU: DDP keeps the bits, and sharding is refused. Each rank runs this file."""
 
 import copy
 import os
@@ -57,15 +57,17 @@ def train_with_ddp(rank):
     return model.state_dict()
 
 
-def refuse_fsdp():
+def refuse_sharding():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     mesh = init_device_mesh("cpu", (RANKS,))
     for shard in (
         lambda model: fully_shard(model, mesh=mesh),
         lambda model: fully_shard(model.model.layers[1], mesh=mesh) and model,
         lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
+        lambda model: parallelize_module(model, mesh, {"model.layers.1.mlp.up_proj": ColwiseParallel()}),
     ):
         with pytest.raises(InputError, match="is sharded"):
             truewarp.patch(shard(tiny_stock()))
@@ -86,7 +88,7 @@ def main(rank, folder):
         "gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=120)
     )
     torch.save(train_with_ddp(rank), folder / f"{rank}.pt")
-    refuse_fsdp()
+    refuse_sharding()
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from truewarp.errors import InputError
-from truewarp.models.config import from_transformers
 from truewarp.models.decoder import Decoder, Layer
 from truewarp.models.loading import as_end_tokens, load_tokenizer
 from truewarp.models.patching import Patch, patch_of
 from truewarp.models.patching.forwards import project_qkv
+from truewarp.models.patching.survey import Survey
 
 
 class AdaptedLayer(Layer):
@@ -60,8 +60,7 @@ class AdaptedDecoder(Decoder):
         patch.apply()
         self._patch = patch
         self.source = source = patch.model
-        # The vocabulary may have been resized since the patch.
-        self.config = from_transformers(source.config)
+        self.config = patch.config
         self.layers = nn.ModuleList(AdaptedLayer(patch, index) for index in range(self.config.layers))
         self.tokenizer = _stored_tokenizer(source) if tokenizer is None else tokenizer
         ends = source.generation_config.eos_token_id
@@ -93,15 +92,13 @@ class AdaptedDecoder(Decoder):
         return self.source.model.embed_tokens(tokens)
 
     def logprobs(self, *args: Any, **options: Any) -> list[Tensor]:
-        self._patch.apply()
+        self._check()
         with torch.autocast(self.device.type, enabled=False):
             return super().logprobs(*args, **options)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        survey = self._patch.apply()
-        if self.source.lm_head.out_features != self.config.vocab_size:
-            raise InputError("the model's vocabulary has been resized; make a new Engine")
+        survey = self._check()
         self._adapters = survey.adapters
         for adapter in self._adapters:
             # peft would do this in its next forward, after the weights had been rounded.
@@ -125,6 +122,12 @@ class AdaptedDecoder(Decoder):
 
     def release(self) -> None:
         self._rounded = {}
+
+    def _check(self) -> Survey:
+        survey = self._patch.apply()
+        if self._patch.config != self.config or self.source.lm_head.out_features != self.config.vocab_size:
+            raise InputError("the model's vocabulary, layers or context have been resized; make a new Engine")
+        return survey
 
     def _round(self, weights: Sequence[Tensor]) -> None:
         """Bring the copies in the compute dtype up to date, at the addresses that graphs know.

@@ -21,7 +21,7 @@ class Patch:
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.model, self.dtype = model, dtype
-        self.config = from_transformers(model.config)
+        self.config, self._sizes = from_transformers(model.config), _sizes(model.config)
         # While an engine steps, its copies of the weights that are stored in another dtype.
         self.rounded: dict[Tensor, Tensor] = {}
         self._cos_sin: Tensor | None = None
@@ -32,10 +32,15 @@ class Patch:
         Every forward starts with this, because adapters and wrappers may arrive after `patch`.
         """
         survey = Survey(self.model, self)
+        self._follow_sizes()
         for module, role in survey.stock:
             # Unlike a bound method, a partial survives both deepcopy and pickle.
             module.forward = partial(forwards.BY_ROLE[role], self, module)
         return survey
+
+    def _follow_sizes(self) -> None:
+        if (sizes := _sizes(self.model.config)) != self._sizes:
+            self.config, self._sizes, self._cos_sin = from_transformers(self.model.config), sizes, None
 
     def cast(self, weight: Tensor) -> Tensor:
         """Return `weight` in the compute dtype."""
@@ -96,6 +101,11 @@ def patch_of(model: nn.Module) -> Patch:
     if state := _installed(causal_model(model)):
         return state
     raise InputError(f"this {type(model).__name__} is not patched; call truewarp.patch(model) first")
+
+
+def _sizes(config: Any) -> tuple[int, ...]:
+    """What users change on a live model: they add tokens, drop layers and lengthen the context."""
+    return config.vocab_size, config.num_hidden_layers, config.max_position_embeddings
 
 
 def _installed(causal: Any) -> Patch | None:

@@ -57,6 +57,11 @@ class Survey:
         self._stock_classes = vars(sys.modules[type(model).__module__])
 
         backbone = model.model
+        if len(backbone.layers) < model.config.num_hidden_layers:
+            raise InputError(
+                f"the model has {len(backbone.layers)} layers, "
+                f"but its config's num_hidden_layers is {model.config.num_hidden_layers}"
+            )
         self._visit("model", backbone, "Model", "backbone")
         self._visit("model.embed_tokens", backbone.embed_tokens, nn.Embedding, "embedding")
         self._visit("model.rotary_emb", backbone.rotary_emb, "RotaryEmbedding", "rotary")
