@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import save_tiny
+from tiny_models import save_tiny, tiny_decoder
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 trl = pytest.importorskip("trl")
@@ -228,6 +228,25 @@ def test_a_batch_in_which_every_completion_is_masked_gives_zero_gradients(folder
     assert trainer.logged("grad_norm") == [0]
 
 
+def test_fp16_keeps_the_bits(folder, device):
+    trainer = trained(folder, device, fp16=True, bf16=False, max_steps=2)
+    assert trainer._engine.model.dtype == torch.float16
+    assert trainer.mismatches() == [0] * 4
+
+
+@pytest.mark.parametrize("plugin", ["is_fsdp_enabled", "is_deepspeed_enabled"])
+def test_sharding_that_the_launcher_turned_on_is_refused(folder, monkeypatch, plugin):
+    construct = trl.GRPOTrainer.__init__
+
+    def as_if_launched(trainer, *arguments, **options):
+        construct(trainer, *arguments, **options)
+        setattr(trainer, plugin, True)
+
+    monkeypatch.setattr(trl.GRPOTrainer, "__init__", as_if_launched)
+    with pytest.raises(InputError, match="does not support FSDP or DeepSpeed"):
+        make(folder)
+
+
 def test_lora(folder, device):
     peft = pytest.importorskip("peft")
     options = {"peft_config": peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")}
@@ -288,6 +307,8 @@ def train_one_rank(folder, results):
         ({"generation_kwargs": {"num_beams": 2}}, "does not support generation_kwargs"),
         ({"options": {"tools": [mean_token]}}, "does not support tools"),
         ({"options": {"rollout_func": mean_token}}, "does not support rollout_func"),
+        ({"fsdp": True}, "does not support fsdp"),
+        ({"model": tiny_decoder()}, "takes a checkpoint's name or a transformers model: Decoder is not"),
         ({"top_p": 1.5}, "top_p must be above 0 and at most 1"),
     ],
 )

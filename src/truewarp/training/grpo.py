@@ -15,6 +15,7 @@ from trl.models.utils import _ForwardRedirection
 from truewarp import ops
 from truewarp.errors import InputError, TruewarpError
 from truewarp.models.patching import Patch, patch, patch_of
+from truewarp.models.patching.survey import causal_model
 from truewarp.rollout import Engine, Sampling
 
 # Each would draw tokens or score them in some other way. The values are those that turn it off.
@@ -27,6 +28,8 @@ _UNSUPPORTED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "generation_kwargs": (None, {}),
     "neftune_noise_alpha": (None,),
     "torch_compile": (False,),
+    "fsdp": (None, False, "", []),
+    "deepspeed": (None,),
 }
 _UNSUPPORTED_ARGUMENTS = ("rollout_func", "tools", "environment_factory", "quantization_config")
 _MAX_BATCH = 256
@@ -51,8 +54,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         engine_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        _refuse_unsupported(args, options)
+        _refuse_unsupported(model, args, options)
         super().__init__(model, reward_funcs, args, **options)
+        # `accelerate launch` turns these on without the config.
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise InputError("GRPOTrainer does not support FSDP or DeepSpeed: each rank needs whole weights")
         patch(self.model, dtype=_compute_dtype(self.model, self.args))
@@ -151,7 +155,14 @@ def _score(
     return logprobs, entropies
 
 
-def _refuse_unsupported(args: trl.GRPOConfig | None, options: Mapping[str, Any]) -> None:
+def _refuse_unsupported(model: Any, args: trl.GRPOConfig | None, options: Mapping[str, Any]) -> None:
+    if not isinstance(model, str):
+        try:
+            causal_model(model)
+        except InputError as error:
+            raise InputError(
+                f"GRPOTrainer takes a checkpoint's name or a transformers model: {error}"
+            ) from None
     refused = [name for name in _UNSUPPORTED_ARGUMENTS if options.get(name)]
     if args is not None:
         refused += [name for name, off in _UNSUPPORTED_SETTINGS.items() if getattr(args, name) not in off]
