@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -74,6 +75,26 @@ def test_a_report_is_enough_to_repeat_the_run(drift, folder, tmp_path, flags):
     (tmp_path / "other.json").write_text(json.dumps(report))
     err = drift("--repeat", "other.json", "--model", shutil.copytree(folder, tmp_path / "moved"))[2]
     assert "torch was 1.0, and is" in err and "the results differ" in err
+
+
+def test_a_run_repeats_when_transformers_renames_the_attention(drift, folder, monkeypatch):
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    from truewarp.training.drift import loading
+
+    load = loading._model
+
+    def with_a_substitute(folder, source, device):
+        """What happens to flash_attention_2 where `kernels` is installed and flash-attn is not."""
+        model = load(folder, dataclasses.replace(source, attention="sdpa"), device)
+        model.config._attn_implementation = "substitute"
+        return model
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "substitute", sdpa_attention_forward)
+    monkeypatch.setattr(loading, "_model", with_a_substitute)
+    assert drift("--model", folder, "--attention", "flash_attention_2", *QUICK)[0] == 0
+    assert "the results equal those" in drift("--repeat", "drift/drift.json", "--output", "again")[2]
 
 
 def test_a_repeat_refuses_other_weights_and_damaged_reports(drift, folder, tmp_path):

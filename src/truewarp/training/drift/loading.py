@@ -46,7 +46,8 @@ def load(source: Source, device: torch.device) -> tuple[Any, Any, Source]:
         # The Hub's cache names a snapshot after its commit.
         revision=None if Path(source.name).expanduser().is_dir() else checkpoint.folder.name,
         dtype=str(model.dtype).removeprefix("torch."),
-        attention=model.config._attn_implementation,
+        # In place of a missing flash-attn, transformers may take a build from the Hub under another name.
+        attention=source.attention or model.config._attn_implementation,
         sha256=digest,
     )
     if source.patched:
