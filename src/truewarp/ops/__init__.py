@@ -4,6 +4,7 @@ Each family's folder holds its public functions, their plain PyTorch reference, 
 cases that tests, `truewarp verify` and `truewarp bench` share.
 """
 
+from truewarp.ops import scaled_gemm as scaled_gemm
 from truewarp.ops.activation import gated_activation, gelu
 from truewarp.ops.gemm import gated_linear, linear
 from truewarp.ops.grouped_gemm import grouped_linear
