@@ -1,0 +1,120 @@
+"""The products of a family of weight formats, whose native functions are made from this folder's headers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truewarp.ops import native
+from truewarp.ops.activation import gated_activation
+from truewarp.ops.dispatch import Operator
+from truewarp.ops.gemm import linear
+from truewarp.ops.grouped_gemm.groups import spans
+from truewarp.ops.quantization.conversion import dequantize
+from truewarp.ops.quantization.formats import Product
+from truewarp.ops.quantization.quantized import Quantized
+from truewarp.ops.weight_only import reference
+from truewarp.ops.weight_only.stored import SCHEMA, Decode, Stored
+
+_GATHER_COLUMNS = Operator(
+    "gather_columns",
+    inputs="Tensor x, Tensor order",
+    outputs="Tensor out",
+    reference=reference.gather_columns,
+    module="quantized",
+    cpu="reference",
+    differentiable=False,
+)
+
+
+def _cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None, fp32_out: bool) -> Tensor:
+    return linear(x, weight, bias, out_dtype=torch.float32 if fp32_out else None)
+
+
+def _check_limits(weight: Quantized) -> None:
+    if weight.dtype == torch.float32 and weight.device.type == "cuda":
+        raise TypeError(f"x must be bf16 or fp16 for a weight in {weight.format} on a GPU, not fp32")
+    if weight.shape[-1] % 16:
+        raise ValueError(f"weight must have a multiple of 16 columns for a float x, not {weight.shape[-1]}")
+    if weight.hadamard:
+        raise ValueError("weight cannot be quantised with hadamard=True for this product")
+
+
+class Kernels:
+    """Calls the functions `name` and `hopper_{name}` of the native `module`, or on a CPU uses `decode`.
+
+    Both take the operator's inputs and then `out`, and return whether they could address them. `table`
+    gives a tensor that the decoder of a weight's format needs, such as a code book.
+    """
+
+    def __init__(
+        self, name: str, module: str, decode: Decode, table: Callable[[Quantized], Any] | None = None
+    ) -> None:
+        self._name, self._module, self._decode, self._table = name, module, decode, table
+        self._operator = Operator(
+            name,
+            inputs=f"Tensor x, {SCHEMA}, Tensor? table, Tensor? bias, Tensor? offsets, bool gated, "
+            "bool fp32_out",
+            outputs="Tensor out",
+            reference=functools.partial(reference.product, decode),
+            module=module,
+            hopper=f"hopper_{name}",
+            parts=self._on_any_gpu,
+            cpu=self._on_cpu,
+            differentiable=False,
+        )
+        self.product = Product(self._linear, self._gated_linear, self._grouped_linear)
+
+    def _linear(self, x: Any, weight: Quantized, bias: Tensor | None, *out: Any) -> Tensor:
+        return self._multiply(x, weight, bias, None, None, *out)
+
+    def _gated_linear(self, x: Any, weight: Quantized, bias: Tensor | None, kind: str, *out: Any) -> Tensor:
+        return self._multiply(x, weight, bias, None, kind, *out)
+
+    def _grouped_linear(self, x: Any, weight: Quantized, offsets: Tensor, kind: Any, *out: Any) -> Tensor:
+        return self._multiply(x, weight, None, offsets, kind, *out)
+
+    def _multiply(
+        self,
+        x: Tensor | Quantized,
+        weight: Quantized,
+        bias: Tensor | None,
+        offsets: Tensor | None,
+        kind: str | None,
+        out: Tensor,
+        callers_out: bool,
+    ) -> Tensor:
+        _check_limits(weight)
+        if isinstance(x, Quantized):
+            x = dequantize(x)
+        if kind not in (None, "silu"):
+            whole = x.new_empty((*x.shape[:-1], weight.shape[-2]))
+            sums = self._multiply(x, weight, bias, offsets, None, whole, False)
+            return gated_activation(sums, kind=kind, out=out if callers_out else None)
+        if weight.order is not None:
+            (x,) = _GATHER_COLUMNS((x, weight.order), (x.new_empty(x.shape),))
+        table = self._table(weight) if self._table else None
+        inputs = (x, *Stored.of(weight), table, bias, offsets, kind is not None, out.dtype != weight.dtype)
+        return self._operator(inputs, (out,), callers_out=callers_out)[0]
+
+    def _on_any_gpu(self, x: Tensor, values: Tensor, *arguments: Any) -> None:
+        kernel = getattr(native.library(x.device, self._module), self._name, None)
+        if kernel is None:
+            raise native.KernelsUnavailable(
+                "a quantised weight needs a GPU of compute capability 8.0 or more"
+            )
+        if not kernel(x, values, *arguments):
+            # A view with gaps or an odd start is copied, still packed.
+            taken = kernel(x, values.clone(memory_format=torch.contiguous_format), *arguments)
+            assert taken
+
+    @torch.no_grad()
+    def _on_cpu(self, x: Tensor, *arguments: Any) -> None:
+        *inputs, out = arguments
+        offsets, gated = inputs[-3:-1]
+        sums = reference.multiply_slices(self._decode, _cpu_linear, x, *inputs)
+        owned: list[Any] = [...] if offsets is None else [rows for _, rows in spans(offsets, len(x))]
+        for rows in owned:
+            out[rows] = gated_activation(sums[rows]) if gated else sums[rows]
