@@ -9,6 +9,7 @@ from truewarp.ops import weight_only  # noqa: F401  It enters its formats and pr
 from truewarp.ops.activation import gated_activation, gelu
 from truewarp.ops.gemm import gated_linear, linear
 from truewarp.ops.grouped_gemm import grouped_linear
+from truewarp.ops.grouped_gemm.layer import moe
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
@@ -39,6 +40,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "linear_logprobs",
+    "moe",
     "paged_attention",
     "permute",
     "quantize",

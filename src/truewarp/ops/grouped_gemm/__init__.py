@@ -1,4 +1,4 @@
-"""One matrix product for each expert, and the mixture-of-experts layer that is made of two."""
+"""One matrix product for each expert, in one launch."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _GROUPED_LINEAR = Operator(
 )
 
 
-def _check_gate(name: str, kind: Any) -> None:
+def check_gate(name: str, kind: Any) -> None:
     if not isinstance(kind, str) or kind not in GATES:
         raise ValueError(f"{name} must be one of {', '.join(GATES)}, not {kind!r}")
 
@@ -53,7 +53,7 @@ def grouped_linear(
         raise ValueError("weight must have at least one expert")
     check_tensor("offsets", offsets, (experts + 1,), INDICES, x.device)
     if gate is not None:
-        _check_gate("gate", gate)
+        check_gate("gate", gate)
         if columns % 2:
             raise ValueError(f"weight must have an even number of rows, half gate and half up, not {columns}")
         columns //= 2

@@ -4,9 +4,17 @@ from typing import Any
 import torch
 
 from truewarp.ops.gemm import gated_linear, linear
-from truewarp.ops.grouped_gemm import grouped_linear
+from truewarp.ops.grouped_gemm import grouped_linear, reference
 from truewarp.ops.grouped_gemm.groups import spans
-from truewarp.ops.verification.invariance import ROW_COUNTS, in_any_layout, on_any_threads
+from truewarp.ops.grouped_gemm.layer import moe
+from truewarp.ops.routing import combine
+from truewarp.ops.verification.invariance import (
+    ROW_COUNTS,
+    SCHEDULES,
+    in_any_batch,
+    in_any_layout,
+    on_any_threads,
+)
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
 from truewarp.ops.verification.views import misaligned
 
@@ -100,4 +108,59 @@ _CASES = [
     Case("several bands", _ALONE, **(_LARGE | {"busy": [3, 23, 23], "k": 128})),
 ]  # fmt: skip
 
-SUITES = [Suite(grouped_linear, _make, _CASES, plain=_plain)]
+
+def _make_layer(
+    draw: Draw,
+    rows: int,
+    experts: int,
+    hidden: int,
+    inner: int,
+    top_k: int,
+    shared: bool = False,
+    spare_ids: int = 0,
+    kind: str = "silu",
+) -> Arguments:
+    """With `spare_ids`, some tokens choose experts that do not exist."""
+    weights, chosen = draw.normal(rows, experts + spare_ids).float().softmax(1).topk(top_k)
+    return {
+        "x": draw.normal(rows, hidden),
+        "gate_up": draw.normal(experts, 2 * inner, hidden, scale=hidden**-0.5),
+        "down": draw.normal(experts, hidden, inner, scale=inner**-0.5),
+        "weights": weights / weights.sum(1, keepdim=True),
+        "experts": (chosen - spare_ids // 2).int(),
+        "kind": kind,
+        "shared": draw.normal(rows, hidden) if shared else None,
+    }
+
+
+def _as_dense_layers(call: Call) -> Comparisons:
+    """Every expert runs on every token, and `combine` picks from their results."""
+    x, chosen = call["x"], call["experts"]
+    matrices = zip(call["gate_up"], call["down"], strict=True)
+    every = torch.cat(
+        [linear(gated_linear(x, first, kind=call["kind"]), second) for first, second in matrices]
+    )
+    places = chosen * len(x) + torch.arange(len(x), device=x.device, dtype=torch.int32)[:, None]
+    yield "dense layers", call(), (combine(every, places, call["weights"], shared=call["shared"]),)
+
+
+_DENSE = _as_dense_layers
+_LAYER: dict[str, Any] = {"experts": 5, "hidden": 128, "inner": 64, "top_k": 2}
+_LAYER_CASES = [
+    Case("a shared expert", _DENSE, typical=True, gpu_dtypes=BF16 + FP16, rows=23, shared=True, **_LAYER),
+    Case("ids out of range", _DENSE, gpu_dtypes=BF16, rows=23, spare_ids=4, **_LAYER),
+    Case("odd sizes", _DENSE, gpu_dtypes=FP16, rows=37, experts=3, hidden=75, inner=19, top_k=3, kind="gelu"),
+    Case("many tokens", *SCHEDULES, small=False, gpu_dtypes=FP32, rows=300, **_LAYER),
+    Case(
+        "many experts",
+        *(_DENSE, in_any_batch),
+        small=False, rows=2100, experts=128, hidden=512, inner=192, top_k=8, **_HOPPER,
+    ),
+]  # fmt: skip
+
+SUITES = [
+    Suite(grouped_linear, _make, _CASES, plain=_plain),
+    Suite(
+        moe, _make_layer, _LAYER_CASES, per_row=("x", "weights", "experts", "shared"), reference=reference.moe
+    ),
+]

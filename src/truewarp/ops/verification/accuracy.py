@@ -27,6 +27,8 @@ def _reference_in_float64(operator: Operator, inputs: Sequence[Any], outputs: Se
 
 def exact(call: Call) -> Outputs:
     """Return the reference's outputs in float64."""
+    if call.suite.reference:
+        return call.map(lambda tensor: _in_float64([tensor])[0]).invoke(call.suite.reference)
     # The public functions refuse float64, so the inputs are widened after their checks.
     # `use_reference` closes the shortcuts, which would go past `__call__` to a kernel.
     if call.suite.writes:

@@ -72,8 +72,11 @@ def _of_reference(call: Call, upstream: Outputs, convert: Callable[[Tensor], Ten
         values = operator.reference(*map_tensors(prepare, tuple(inputs)))
         return values if isinstance(values, tuple) else (values,)
 
-    with use_reference(), mock.patch.object(Operator, "__call__", run):
-        outputs = call.invoke()
+    if call.suite.reference:
+        outputs = call.map(prepare).invoke(call.suite.reference)
+    else:
+        with use_reference(), mock.patch.object(Operator, "__call__", run):
+            outputs = call.invoke()
     # Autograd would round a float64 gradient on its way into a narrower leaf.
     return _pull_back(outputs, [converted.get(id(leaf), leaf) for leaf in leaves], upstream)
 
