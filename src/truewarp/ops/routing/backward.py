@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truewarp.ops import native
 from truewarp.ops.dispatch import Gradients, zeros_view
-from truewarp.ops.routing import reference
+from truewarp.ops.routing import launch, reference
 
 
 def route(logits: Tensor, top_k: int, score: str, renormalize: bool, scale: float, *rest: Any) -> Gradients:
@@ -22,15 +22,16 @@ def route(logits: Tensor, top_k: int, score: str, renormalize: bool, scale: floa
 
 
 def permute_saves(x: Tensor, experts: Tensor, expert_count: int, *outputs: Tensor) -> Sequence[Any]:
-    """A token's places stand in for its experts, and no row is kept."""
-    return zeros_view(x), outputs[2], expert_count
+    return zeros_view(x), experts, expert_count
 
 
 def permute(
-    x: Tensor, places: Tensor, expert_count: int, upstream: Sequence[Tensor], wanted: Set[str]
+    x: Tensor, experts: Tensor, expert_count: int, upstream: Sequence[Tensor], wanted: Set[str]
 ) -> Gradients:
-    gradient = x.new_empty(x.shape)
-    ones = x.new_ones((), dtype=torch.float32).expand(places.shape)
+    # Keeping the outputs would keep the rows. Sorting rows without columns finds the places again.
+    offsets, places = (x.new_empty(shape, dtype=torch.int32) for shape in (expert_count + 1, experts.shape))
+    launch.permute(x[:, :0], experts, expert_count, x.new_empty(experts.numel(), 0), offsets, places)
+    gradient, ones = x.new_empty(x.shape), x.new_ones((), dtype=torch.float32).expand(places.shape)
     native.kernel("combine", x.device, "experts")(upstream[0], places, ones, None, gradient)
     return {"x": gradient}
 

@@ -64,7 +64,8 @@ def _at_any_size(call: Call) -> Comparisons:
 
 _DEEPSEEK = {"score": "sigmoid", "renormalize": True, "scale": 2.5, "biased": True}
 _ROUTE = [
-    Case("softmax", in_any_layout, typical=True, rows=37, experts=128, top_k=8),
+    Case("sigmoid with a bias", in_any_layout, typical=True, rows=37, experts=64, top_k=6, **_DEEPSEEK),
+    Case("softmax", in_any_layout, rows=37, experts=128, top_k=8),
     Case("renormalised", in_any_layout, rows=37, experts=8, top_k=2, renormalize=True),
     Case("groups", in_any_layout, rows=37, experts=256, top_k=8, groups=8, top_groups=4, **_DEEPSEEK),
     Case("groups of an odd size", rows=37, experts=28, top_k=9, groups=4, top_groups=2, dtypes=FP32),

@@ -60,7 +60,7 @@ void route(Tensor logits, int top_k, tvm::ffi::String score, bool renormalize, d
         const Normalizer normalizer = normalizer_of(rule, row.data(), count);
         for (int id = 0; id < count; ++id) {
           const float merit = rule.chooses_by_logit() ? row[id] : rule.score_of(row[id], normalizer);
-          keys[id] = key_of(rank_of(rule.bias ? merit + rule.bias[id] : merit), id);
+          keys[id] = key_of(rank_of(rule.bias ? merit + rule.bias.first()[id] : merit), id);
         }
         if (groups > 1) keep_best_groups(rule, keys);
         sort_best(keys.data(), count, top_k);

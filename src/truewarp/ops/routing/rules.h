@@ -36,8 +36,8 @@ enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
 inline Score score_named(const tvm::ffi::String& name) {
   if (name == "softmax") return Score::kSoftmax;
   if (name == "sigmoid") return Score::kSigmoid;
-  if (name == "sqrt_softplus") return Score::kSqrtSoftplus;
-  TVM_FFI_THROW(ValueError) << "unknown score " << name;
+  if (name != "sqrt_softplus") TVM_FFI_THROW(ValueError) << "unknown score " << name;
+  return Score::kSqrtSoftplus;
 }
 
 // A softmax's scores are e^(logit - peak) / total.
@@ -50,7 +50,7 @@ struct Rule {
   Score score;
   bool renormalize;
   float scale;
-  Elements<const float> bias;
+  RowArray<const float, 1> bias;
   int groups, top_groups;
   RowArray<const int32_t, 1> replicas;
 
@@ -89,7 +89,7 @@ inline Rule rule_of(int top_k, const tvm::ffi::String& score, bool renormalize, 
           score_named(score),
           renormalize,
           static_cast<float>(scale),
-          Elements<const float>(bias),
+          RowArray<const float, 1>(bias),
           groups,
           top_groups,
           RowArray<const int32_t, 1>(replicas)};
