@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import truewarp
 from truewarp.models.config import DecoderConfig
 from truewarp.models.synthetic import QWEN3_0_6B, random_decoder
+from truewarp.rollout.check import count_mismatches
 
 REAL_MODEL = os.environ.get("MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = DecoderConfig(
@@ -58,6 +59,29 @@ def as_on_a_gpu(engine):
 def random_prompts(lengths, vocab_size=TINY.vocab_size, seed=0):
     generator = random.Random(seed)
     return [[generator.randrange(vocab_size) for _ in range(length)] for length in lengths]
+
+
+def assert_same_bits_in_any_batch(model):
+    """Compare rollouts of one batch with each alone, with another schedule, and with `model.logprobs`."""
+    on_gpu = model.device.type == "cuda"
+    # On a GPU, enough tokens and rows to pass through every size of tile.
+    lengths = [1 + 37 * index % 100 for index in range(70)] if on_gpu else [21, 1, 6]
+    prompts = random_prompts(lengths, model.config.vocab_size)
+    settings = [
+        truewarp.Sampling(max_tokens=2 + index % 5, seed=index, ignore_eos=True)
+        for index in range(len(prompts))
+    ]
+
+    def generate(count, **options):
+        engine = as_on_a_gpu(truewarp.Engine(model, pages=8 * len(prompts), **options))
+        done = engine.generate(prompts[:count], settings[:count])
+        assert not on_gpu or engine._runner.graphs._graphs
+        return done
+
+    together = generate(len(prompts), max_batch=len(prompts))
+    assert count_mismatches(model, together) == 0
+    assert generate(2, max_batch=1) == together[:2]
+    assert generate(12, max_batch=5, prefill_chunk=13) == together[:12]
 
 
 def save_tiny(folder, model_type="llama", *, shard_size="1GB", tokenizer=False, **options):

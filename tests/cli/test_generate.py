@@ -145,3 +145,12 @@ def test_a_line_that_the_model_cannot_take_is_named_before_any_work(
     status, out, err = generate("--prompts", tmp_path / "p.jsonl")
     assert (status, out) == (1, "")
     assert re.search(f"p.jsonl, line 2.*{message}", err)
+
+
+def test_quantize_says_what_it_chose_and_passes_the_check(generate):
+    status, _, err = generate("--prompt", "hi", "there", "--quantize", "int4", "--check")
+    assert status == 0
+    assert re.search(r"quantised: uint4 weights in groups of 32\n.*\n0 of \d+ log-probs differ", err)
+    status, _, err = generate("--prompt", "hi", "--quantize", "int5")
+    assert status != 0
+    assert "quantize must be one of" in err

@@ -111,7 +111,7 @@ def test_a_tied_matrix_may_be_stored_under_either_name(folder, stored):
         ({"model_type": None}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "no tensor is packed as it says"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "auto_map"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),

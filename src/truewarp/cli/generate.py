@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="M", help="a name on the Hugging Face Hub, or a folder")
+    add(
+        "--model", required=True, metavar="M", help="a name on the Hugging Face Hub, a folder or a .gguf file"
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", nargs="+", action="extend", metavar="TEXT", help="one or more prompts")
     source.add_argument(
@@ -41,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="S", help="default: a new one for each prompt, shown with its result")
     add("--max-batch", type=int, default=256, metavar="B", help="prompts that run at once (default: 256)")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add(
+        "--quantize",
+        metavar="F",
+        help="round the weights to int8, fp8, int4, int2, uint8, nvfp4 or mxfp4, or the activations too with "
+        "w8a8-int8 or w8a8-fp8; int4:32 also sets the group size",
+    )
     add("--check", action="store_true", help="fail if any log-prob differs from the training forward's")
     add("--json", action="store_true", help="print one JSON object for each prompt")
 
@@ -48,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from truewarp.cli.prompt_files import check_prompt, read_prompts
     from truewarp.models import load_model
+    from truewarp.models.quantized.decoder import QuantizedDecoder
     from truewarp.rollout import Engine, Sampling
     from truewarp.rollout.check import count_mismatches
     from truewarp.rollout.sampling import check_integer
@@ -62,7 +71,9 @@ def run(arguments: argparse.Namespace) -> int:
         for place, text in prompts:
             check_prompt(text, place)
 
-    model = load_model(arguments.model, device=arguments.device)
+    model = load_model(arguments.model, device=arguments.device, quantize=arguments.quantize)
+    if isinstance(model, QuantizedDecoder):
+        print(f"quantised: {model.quantization}", file=sys.stderr)
     engine = Engine(model, max_batch=min(arguments.max_batch, len(prompts)))
     tokens = [_encode(engine, prompt, place, sampling, arguments.raw) for place, prompt in prompts]
     if arguments.temperature is None and (sampling.seed, sampling.top_k, sampling.top_p) != (None, 0, 1):

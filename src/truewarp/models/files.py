@@ -1,5 +1,6 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import json
 import os
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ class Checkpoint:
             raise InputError("the model's name is empty")
         path = Path(self._name).expanduser()
         if path.is_file():
-            raise InputError("this is a file; give the folder that holds config.json and the weights")
+            raise InputError("this is a file; give the folder that holds config.json, or a .gguf file")
         self._on_hub = not path.is_dir()
         self.folder = self._download(_SMALL_FILES, _NoProgress) if self._on_hub else path
 
@@ -76,17 +77,39 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def _download(self, names: Sequence[str], progress: type[tqdm]) -> Path:
-        try:
-            folder = snapshot_download(
-                self._name, revision=self._revision, allow_patterns=list(names), tqdm_class=progress
-            )
-        except HFValidationError:
-            raise InputError("no such folder") from None
-        except Exception as error:  # The Hub's client also lets its HTTP library's own errors through.
-            raise InputError(
-                f"no such folder, and fetching it from the Hub failed: {summary(error)}"
-            ) from error
-        return Path(folder)
+        return _download(self._name, self._revision, names, progress, "folder")
+
+
+def find_gguf(name: str | os.PathLike[str], revision: str | None) -> Path | None:
+    """Return the file that a name ending in .gguf means: on disk, or owner/repository/file on the Hub."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() != ".gguf" or path.is_dir():
+        return None
+    if path.is_file():
+        return path
+    if path.is_absolute() or len(path.parts) < 3 or path.parent.is_dir():
+        raise InputError("no such file")
+    repository, inside = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    fetched = _download(repository, revision, [glob.escape(inside)], tqdm, "file") / inside
+    if not fetched.is_file():
+        raise InputError(f"{repository} has no file {inside}")
+    return fetched
+
+
+def _download(
+    repository: str, revision: str | None, names: Sequence[str], progress: type[tqdm], sought: str
+) -> Path:
+    try:
+        folder = snapshot_download(
+            repository, revision=revision, allow_patterns=list(names), tqdm_class=progress
+        )
+    except HFValidationError:
+        raise InputError(f"no such {sought}") from None
+    except Exception as error:  # The Hub's client also lets its HTTP library's own errors through.
+        raise InputError(
+            f"no such {sought}, and fetching it from the Hub failed: {summary(error)}"
+        ) from error
+    return Path(folder)
 
 
 def summary(error: Exception) -> str:

@@ -7,12 +7,17 @@ from typing import Any
 import torch
 
 from truewarp.errors import InputError
-from truewarp.models.config import check_model_type, from_transformers
+from truewarp.models.config import DecoderConfig, check_model_type, from_transformers
 from truewarp.models.decoder import Decoder
-from truewarp.models.files import VOCABULARY_FILES, Checkpoint, summary
+from truewarp.models.files import VOCABULARY_FILES, Checkpoint, find_gguf, summary
 from truewarp.models.inputs import is_integer
+from truewarp.models.quantized.decoder import QuantizedDecoder
+from truewarp.models.quantized.packed import PackedWeights, parse_packing
+from truewarp.models.quantized.reading import Reader, projection_widths
+from truewarp.models.quantized.recipes import Recipe, parse_recipe
 from truewarp.models.stored import FloatWeights, Shards
-from truewarp.models.weights import check_tensors, copy_into
+from truewarp.models.weights import Source, check_tensors, copy_into
+from truewarp.ops import Quantized
 from truewarp.ops.checks import FLOATS
 from truewarp.ops.devices import choose_device
 
@@ -23,39 +28,91 @@ def load_model(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     revision: str | None = None,
+    quantize: str | None = None,
 ) -> Decoder:
-    """Load a Llama, Qwen2 or Qwen3 checkpoint as a trainable `torch.nn.Module`.
+    """Load a Llama, Qwen2, Qwen3, Qwen3-MoE or Mixtral checkpoint as a trainable `torch.nn.Module`.
 
     `device` defaults to CUDA where there is one, and `dtype` to that of the stored weights. `revision`
     is a branch, tag or commit on the Hub. A checkpoint that cannot be run exactly as its config
     describes raises `InputError`.
+
+    `quantize` rounds the layers' matrices as they are read: "int8", "fp8", "int4", "int2", "uint8", "nvfp4"
+    or "mxfp4", or "w8a8-int8" or "w8a8-fp8" for 8-bit activations too. The group size is chosen to fit the
+    model, unless it is given as in "int4:32". Block FP8, GPTQ and AWQ checkpoints load as they are, as does
+    a .gguf file, on disk or as "owner/repository/file.gguf". A quantised model cannot be trained, and
+    its `quantization` names the formats and group sizes in use.
     """
     if not isinstance(name_or_folder, str | os.PathLike):
         raise InputError(f"the model must be a Hub name or a folder, not a {type(name_or_folder).__name__}")
     device = choose_device(device)
     if dtype is not None and dtype not in FLOATS:
         raise InputError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+    recipe = None if quantize is None else parse_recipe(quantize)
     try:
-        return _load(Checkpoint(name_or_folder, revision), device, dtype)
+        if path := find_gguf(name_or_folder, revision):
+            return _load_gguf(path, device, dtype, recipe)
+        return _load(Checkpoint(name_or_folder, revision), device, dtype, recipe)
     except InputError as error:
         raise InputError(f"cannot load {name_or_folder}: {error}") from error.__cause__
+    except torch.OutOfMemoryError:
+        pass  # Raised in here, the error would keep the half-loaded weights alive.
+    raise InputError(f"cannot load {name_or_folder}: its weights do not fit in the free memory of {device}")
 
 
-def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Decoder:
+def _load(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, recipe: Recipe | None
+) -> Decoder:
     options = checkpoint.read_json("config.json")
     check_model_type(options.get("model_type"))
+    packing = parse_packing(stated) if (stated := options.pop("quantization_config", None)) else None
     source = _transformers_config(options)
     config = from_transformers(source)
+    recipe = _fitted(recipe, config, is_quantized=packing is not None)
     end_tokens = _end_tokens(checkpoint, source)
     tokenizer = load_tokenizer(checkpoint.folder, source)
-    weights = FloatWeights(Shards(checkpoint.weight_files()))
+    shards = Shards(checkpoint.weight_files())
+    weights = PackedWeights(shards, packing, device) if packing else FloatWeights(shards)
     check_tensors(weights, config)
-    try:
-        model = Decoder(config, device, dtype or weights.dtype)
-    except torch.OutOfMemoryError:
-        raise InputError(f"its weights do not fit in the free memory of {device}") from None
-    copy_into(model, weights)
+    if packing or recipe:
+        activations = packing.activations if packing else None
+        reader = Reader(weights, config, device, dtype, recipe=recipe, activations=activations)
+        model: Decoder = QuantizedDecoder(config, reader)
+    else:
+        model = _dense(weights, config, device, dtype)
     model.tokenizer, model.end_tokens = tokenizer, end_tokens
+    return model
+
+
+def _load_gguf(path: Path, device: torch.device, dtype: torch.dtype | None, recipe: Recipe | None) -> Decoder:
+    from truewarp.models.gguf_file import GgufFile
+
+    file = GgufFile(path)
+    check_model_type(file.options.get("model_type"))
+    source = _transformers_config(file.options)
+    config = from_transformers(source)
+    check_tensors(file, config)
+    is_quantized = any(isinstance(file.read(name, file.dtype), Quantized) for name in file.shapes)
+    recipe = _fitted(recipe, config, is_quantized=is_quantized)
+    tokenizer, end_tokens = file.load_tokenizer(), as_end_tokens(source.eos_token_id)
+    if is_quantized or recipe:
+        model: Decoder = QuantizedDecoder(config, Reader(file, config, device, dtype, recipe=recipe))
+    else:
+        model = _dense(file, config, device, dtype)
+    model.tokenizer, model.end_tokens = tokenizer, end_tokens
+    return model
+
+
+def _fitted(recipe: Recipe | None, config: DecoderConfig, *, is_quantized: bool) -> Recipe | None:
+    if recipe and is_quantized:
+        raise InputError(f"it is already quantised, so it cannot become {recipe.name}; leave out quantize")
+    return recipe and recipe.fitted(projection_widths(config))
+
+
+def _dense(
+    weights: Source, config: DecoderConfig, device: torch.device, dtype: torch.dtype | None
+) -> Decoder:
+    model = Decoder(config, device, dtype or weights.dtype)
+    copy_into(model, weights)
     return model
 
 

@@ -1,6 +1,6 @@
 """Reading tensors from safetensors files."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class Shards:
 class FloatWeights:
     """A `Source` of those tensors of `shards` that are not among `others`."""
 
-    def __init__(self, shards: Shards, others: frozenset[str] = frozenset()) -> None:
+    def __init__(self, shards: Shards, others: Collection[str] = ()) -> None:
         self._shards = shards
         types = {name: kind for name, kind in shards.types.items() if name not in others}
         unreadable = [f"{name} is {kind}" for name, kind in types.items() if kind not in FLOAT_TYPES]

@@ -1,0 +1,1 @@
+"""The decoder with quantised weights, and the checkpoint formats that hold them."""
