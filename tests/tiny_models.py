@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import truewarp
-from truewarp.models.config import DecoderConfig
+from truewarp.models.config import DecoderConfig, Experts
 from truewarp.models.synthetic import QWEN3_0_6B, random_decoder
 from truewarp.rollout.check import count_mismatches
 
@@ -27,6 +27,11 @@ TINY = DecoderConfig(
     context_length=128,
     qk_norm=True,
 )
+TINY_EXPERTS = Experts(count=6, top_k=2, intermediate_size=32)
+_EXPERT_SIZES = {
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
 START, END = 0, 1
 _CHAT_TEMPLATE = (
     "<s>{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
@@ -95,13 +100,14 @@ def save_tiny(folder, model_type="llama", *, shard_size="1GB", tokenizer=False, 
         "num_key_value_heads": TINY.kv_heads,
         "max_position_embeddings": TINY.context_length,
         "head_dim": TINY.head_dim,
+        **_EXPERT_SIZES.get(model_type, {}),
     }
     config = AutoConfig.for_model(model_type, bos_token_id=START, eos_token_id=END, **sizes | options)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         # Biases and norm weights start at 0 and 1, and matrices too small for attention to have a shape.
-        deviation = 0.4 if parameter.dim() == 1 else 1.3 * parameter.shape[1] ** -0.5
+        deviation = 0.4 if parameter.dim() == 1 else 1.3 * parameter.shape[-1] ** -0.5
         parameter.detach().normal_(1.0 if "norm" in name else 0.0, deviation, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:

@@ -107,7 +107,7 @@ def test_a_tied_matrix_may_be_stored_under_either_name(folder, stored):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported (supported: llama, qwen2, qwen3)"),
+        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported (supported: llama, qwen2, qwen3, "),
         ({"model_type": None}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),

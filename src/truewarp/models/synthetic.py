@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from truewarp.models.config import ACTIVATIONS, DecoderConfig
+from truewarp.models.config import ACTIVATIONS, DecoderConfig, Experts
 from truewarp.models.decoder import Decoder
 from truewarp.models.weights import EMBEDDING, HEAD, named_tensors
 from truewarp.ops.devices import choose_device
@@ -25,6 +25,14 @@ QWEN3_0_6B = DecoderConfig(
 )
 QWEN3_8B = replace(
     QWEN3_0_6B, hidden_size=4096, intermediate_size=12288, layers=36, heads=32, tied_embeddings=False
+)
+QWEN3_30B_A3B = replace(
+    QWEN3_8B,
+    hidden_size=2048,
+    intermediate_size=6144,
+    layers=48,
+    kv_heads=4,
+    experts=Experts(count=128, top_k=8, intermediate_size=768),
 )
 
 
@@ -48,9 +56,33 @@ def random_decoder(
         elif name.endswith("bias"):
             mean, deviation = 0.0, 0.5
         else:
-            mean, deviation = 0.0, 1.5 * tensor.shape[1] ** -0.5
+            mean, deviation = 0.0, 1.5 * tensor.shape[-1] ** -0.5
         tensor.normal_(mean, deviation, generator=generator)
     return model
+
+
+def _family(config: DecoderConfig) -> dict[str, Any]:
+    """Return the transformers model type that has the config's features, and the options of its MLP."""
+    experts = config.experts
+    if experts is None:
+        only_qkv_bias = config.qkv_bias and not config.output_bias
+        model_type = "qwen3" if config.qk_norm else "qwen2" if only_qkv_bias else "llama"
+        return {"model_type": model_type, "intermediate_size": config.intermediate_size}
+    if config.qk_norm:
+        options = {
+            "model_type": "qwen3_moe",
+            "intermediate_size": config.intermediate_size,
+            "num_experts": experts.count,
+            "moe_intermediate_size": experts.intermediate_size,
+            "norm_topk_prob": experts.renormalize,
+            "mlp_only_layers": list(experts.dense_layers),
+        }
+    elif experts.renormalize and not (experts.dense_layers or config.qkv_bias):
+        size, count = experts.intermediate_size, experts.count
+        options = {"model_type": "mixtral", "intermediate_size": size, "num_local_experts": count}
+    else:
+        raise ValueError("neither Qwen3-MoE nor Mixtral has this config's features")
+    return options | {"num_experts_per_tok": experts.top_k}
 
 
 def as_transformers(model: Decoder) -> Any:
@@ -58,12 +90,10 @@ def as_transformers(model: Decoder) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = model.config
-    only_qkv_bias = config.qkv_bias and not config.output_bias
     source = AutoConfig.for_model(
-        "qwen3" if config.qk_norm else "qwen2" if only_qkv_bias else "llama",
+        **_family(config),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
         num_hidden_layers=config.layers,
         num_attention_heads=config.heads,
         num_key_value_heads=config.kv_heads,

@@ -75,11 +75,14 @@ class Patch:
 
 
 def patch(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
-    """Make a transformers Llama, Qwen2 or Qwen3 compute the engine's bits, in place, and return it.
+    """Make a transformers model compute the engine's bits, in place, and return it.
+
+    It may be a Llama, Qwen2, Qwen3, Qwen3-MoE or Mixtral.
 
     `dtype` is the compute dtype, by default that of the weights. It is fixed from here on, whatever
-    autocast says: give `torch.bfloat16` to train fp32 master weights in mixed precision. Logits are fp32.
-    Parameters, their names and the config stay as they are. `model` may be wrapped by peft or DDP.
+    autocast says: give `torch.bfloat16` to train fp32 master weights in mixed precision. Logits are fp32,
+    and so are a router's. Parameters, their names and the config stay as they are. `model` may be wrapped
+    by peft or DDP.
 
     An unsupported model or option raises `InputError` and changes nothing. Patching again is harmless.
     """

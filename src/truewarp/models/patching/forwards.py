@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truewarp import ops
 from truewarp.errors import InputError
+from truewarp.models.decoder import choose_experts
 from truewarp.models.patching.layout import Layout
 
 if TYPE_CHECKING:
@@ -96,6 +97,21 @@ def mlp(patch: "Patch", module: Any, x: Tensor) -> Tensor:
     return module.down_proj(ops.gated_activation(gate_up, kind=patch.config.activation))
 
 
+def sparse_mlp(patch: "Patch", module: Any, x: Tensor) -> Tensor:
+    # transformers records the router's logits through a hook on `gate`, so that module must be called.
+    _, weights, ids = module.gate(x)
+    return module.experts(x.flatten(0, -2), ids, weights).view(x.shape)
+
+
+def router(patch: "Patch", module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return choose_experts(x.flatten(0, -2).to(patch.dtype), patch.cast(module.weight), patch.config)
+
+
+def experts(patch: "Patch", module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    gate_up, down = patch.cast(module.gate_up_proj), patch.cast(module.down_proj)
+    return ops.moe(x.to(patch.dtype), gate_up, down, weights.float(), ids, kind=patch.config.activation)
+
+
 def project_qkv(module: Any, x: Tensor) -> list[Tensor]:
     projections = (module.q_proj, module.k_proj, module.v_proj)
     return [project(x).unflatten(-1, (-1, module.head_dim)) for project in projections]
@@ -115,9 +131,8 @@ def attention(
     return module.o_proj(layout.attend(q, k, v).flatten(2)), None
 
 
-BY_ROLE: dict[str, Callable[..., Any]] = {
-    forward.__name__: forward for forward in (backbone, embedding, rotary, norm, linear, head, mlp, attention)
-}
+_ROLES = (backbone, embedding, rotary, norm, linear, head, mlp, sparse_mlp, router, experts, attention)
+BY_ROLE: dict[str, Callable[..., Any]] = {forward.__name__: forward for forward in _ROLES}
 
 
 def _cache(options: dict[str, Any]) -> Any:

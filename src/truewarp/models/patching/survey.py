@@ -76,14 +76,29 @@ class Survey:
         self._visit(name, layer, "DecoderLayer", None)
         attention, mlp = layer.self_attn, layer.mlp
         self._visit(f"{name}.self_attn", attention, "Attention", "attention")
-        self._visit(f"{name}.mlp", mlp, "MLP", "mlp")
-        _refuse_dropout("attention_dropout", attention, attention.attention_dropout)
+        if "experts" in mlp._modules or self._family == "Mixtral":
+            self._visit_sparse_mlp(f"{name}.mlp", mlp)
+        else:
+            self._visit(f"{name}.mlp", mlp, "MLP", "mlp")
+        _refuse_noise("attention_dropout", attention, attention.attention_dropout)
         for parent, prefix in ((layer, name), (attention, f"{name}.self_attn"), (mlp, f"{name}.mlp")):
             for key, child in parent._modules.items():
                 if key.endswith("norm"):
                     self._visit(f"{prefix}.{key}", child, "RMSNorm", "norm")
                 elif key.endswith("_proj"):
                     self._visit_projection(f"{prefix}.{key}", child)
+
+    def _visit_sparse_mlp(self, name: str, mlp: Any) -> None:
+        self._visit(name, mlp, "SparseMoeBlock", "sparse_mlp")
+        _refuse_noise("router_jitter_noise", mlp, getattr(mlp, "jitter_noise", 0))
+        for key, expected, role in (("gate", "TopKRouter", "router"), ("experts", "Experts", "experts")):
+            child = mlp._modules[key]
+            if type(child).__module__.startswith("peft."):
+                raise InputError(
+                    f"{name}.{key} is wrapped by peft, which is not supported on experts or their router; "
+                    "name only attention's projections in target_modules"
+                )
+            self._visit(f"{name}.{key}", child, expected, role)
 
     def _visit_projection(self, name: str, module: Any) -> None:
         if type(module) is not self._lora:
@@ -98,7 +113,7 @@ class Survey:
             self._visit(f"{name}.lora_A.{adapter}", down, nn.Linear, "linear")
             self._visit(f"{name}.lora_B.{adapter}", module.lora_B[adapter], nn.Linear, "linear")
             dropout = module.lora_dropout[adapter]
-            _refuse_dropout("lora_dropout", dropout, getattr(dropout, "p", 0))
+            _refuse_noise("lora_dropout", dropout, getattr(dropout, "p", 0))
         self.adapters.append(module)
 
     def _visit(self, name: str, module: nn.Module, expected: Any, role: str | None) -> None:
@@ -147,10 +162,10 @@ def _is_sharded(module: Any) -> bool:
     return "_is_fsdp_managed_module" in attributes or "_fsdp_wrapped_module" in attributes.get("_modules", ())
 
 
-def _refuse_dropout(option: str, module: nn.Module, probability: float) -> None:
-    if probability and module.training:
+def _refuse_noise(option: str, module: nn.Module, amount: float) -> None:
+    if amount and module.training:
         raise InputError(
-            f"{option} {probability} is not supported in training mode: no rollout could match its noise; "
+            f"{option} {amount} is not supported in training mode: no rollout could match its noise; "
             "set it to 0"
         )
 
