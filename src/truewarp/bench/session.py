@@ -16,6 +16,7 @@ from truewarp.bench import (
     operators,
     processes,
     rollouts,
+    routing,
     startup,
     timing,
     training,
@@ -74,6 +75,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(ATTENTION_TRAINING, each.shape, functools.partial(attention_training.measure, each, device))
             for each in attention_training_workloads()
+        ]
+        jobs += [
+            Job(each.operator, each.shape, functools.partial(routing.measure, each, device))
+            for each in routing.workloads()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
