@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from truewarp.bench import experts
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -166,6 +167,14 @@ def _attention_training_bars() -> Iterator[Bar]:
     yield Bar(work, "the unshared call", names(shared=True), _against(UNSHARED), each=2.0)
 
 
+def _moe_bars() -> Iterator[Bar]:
+    peer = f"{experts.PEER} with compiled routing"
+    for first, last, bar in ((1, 64, 1.2), (128, 8192, 1.0)):
+        rows = [experts.Layer(tokens).name for tokens in experts.TOKENS if first <= tokens <= last]
+        work = f"MoE layer, 128 experts of 768, top 8, {first} to {last:,} tokens"
+        yield Bar(work, peer, rows, _against(experts.PEER), each=bar, aim=1.5)
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -199,6 +208,7 @@ def bars() -> list[Bar]:
         *_loss_bars(),
         *_training_step_bars(),
         *_attention_training_bars(),
+        *_moe_bars(),
         *_host_bars(),
         *_engine_bars(),
     ]

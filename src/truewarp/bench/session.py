@@ -11,6 +11,7 @@ import torch
 
 from truewarp.bench import (
     attention_training,
+    experts,
     generation,
     losses,
     operators,
@@ -79,6 +80,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.operator, each.shape, functools.partial(routing.measure, each, device))
             for each in routing.workloads()
+        ]
+        jobs += [
+            Job(experts.GROUP, each.shape, functools.partial(experts.measure, each, device))
+            for each in experts.layers()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
