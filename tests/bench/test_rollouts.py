@@ -56,3 +56,10 @@ def test_a_patched_model_is_timed_alone(measure):
     row = measure(5, patched=True)
     assert (row.shape, row.peers, row.absent_peers) == ("small patched, batch 5", {}, {})
     assert row.facts["mismatches"] == 0
+
+
+@pytest.mark.gpu
+def test_a_quantised_model_is_timed_alone(measure):
+    row = measure(5, quantize="int4")
+    assert (row.shape, row.peers, row.absent_peers) == ("small int4, batch 5", {}, {})
+    assert row.facts["mismatches"] == 0

@@ -16,6 +16,7 @@ from truewarp.errors import TruewarpError
 from truewarp.models.adapter import as_decoder
 from truewarp.models.decoder import Decoder
 from truewarp.models.patching import patch
+from truewarp.models.quantized.decoder import quantized_copy
 from truewarp.models.synthetic import as_transformers, random_decoder
 from truewarp.rollout import Sampling
 from truewarp.rollout.check import count_mismatches
@@ -54,8 +55,8 @@ def _release_memory() -> None:
 
 def weight_bytes(model: Decoder) -> int:
     """Count what a step must read, which leaves out an embedding table that is not also the head."""
-    unread = 0 if model.head is None else model.embedding.nbytes
-    return sum(weight.nbytes for weight in model.parameters()) - unread
+    unread = () if model.head is None else ("embedding",)
+    return sum(weight.nbytes for name, weight in model.state_dict().items() if not name.startswith(unread))
 
 
 def _watch_memory(device: torch.device) -> Callable[[], int]:
@@ -136,11 +137,13 @@ def measure(load: Load, device: torch.device, ceilings: Ceilings) -> Row:
         # Weights carved from an earlier cache's block would hide what the engine reserves.
         _release_memory()
         model = _model(load.model, device)
+        if load.quantize:
+            model = quantized_copy(model, load.quantize)
         _release_memory()
         row = _our_rollout(as_decoder(patch(as_transformers(model))) if load.patched else model, load)
         row.ceiling_share = weight_bytes(model) / ceilings.copy_bytes_per_second / row.facts["step_seconds"]
         _release_memory()
-        if load.patched:
+        if load.patched or load.quantize:
             return row
         try:
             row.peers[ROLLOUT_PEER], row.facts["peer_distance"] = _peer_rollout(model, load)

@@ -27,6 +27,7 @@ from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
     PATCHED_ROLLOUTS,
+    QUANTIZED_ROLLOUTS,
     ROLLOUTS,
     TRAINING,
     Workload,
@@ -87,7 +88,9 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
-        loads = sorted(ROLLOUTS + PATCHED_ROLLOUTS, key=lambda load: load.model, reverse=True)
+        loads = sorted(
+            ROLLOUTS + PATCHED_ROLLOUTS + QUANTIZED_ROLLOUTS, key=lambda load: load.model, reverse=True
+        )
         jobs += [
             Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in loads
         ]

@@ -61,10 +61,13 @@ class Load:
     new_tokens: int = 512
     # The engine runs a patched transformers model, and not our own decoder.
     patched: bool = False
+    # As for `load_model`.
+    quantize: str | None = None
 
     @property
     def shape(self) -> str:
-        return f"{self.model}{' patched' * self.patched}, batch {self.batch}"
+        variant = " patched" if self.patched else f" {self.quantize}" if self.quantize else ""
+        return f"{self.model}{variant}, batch {self.batch}"
 
     @property
     def name(self) -> str:
@@ -73,6 +76,9 @@ class Load:
 
 ROLLOUTS = [Load(model, batch) for model in GPU_MODELS for batch in (1, 32, 256)]
 PATCHED_ROLLOUTS = [Load(model, 32, patched=True) for model in GPU_MODELS]
+QUANTIZED_ROLLOUTS = [
+    Load("Qwen3-8B", batch, quantize=recipe) for recipe in ("int4", "int8", "w8a8-fp8") for batch in (1, 32)
+]
 ROLLOUT_PEER = "cuBLAS and FlashInfer"
 
 

@@ -71,7 +71,7 @@ class Projection(nn.Module):
     def __init__(self, matrices: Iterable[Matrix]) -> None:
         super().__init__()
         self.matrices: Any = nn.ModuleList(matrices)
-        wanted = {matrix.activations for matrix in self.matrices}
+        wanted: set[Any] = {matrix.activations for matrix in self.matrices}
         # If they disagree, the input stays in floats, and each quantises it for itself.
         self.activations: Activations | None = wanted.pop() if len(wanted) == 1 else None
 
