@@ -14,7 +14,17 @@ from truewarp.ops.verification.gradients import on_leaves
 from truewarp.ops.verification.trials import require_kernels, trials
 
 # Those whose backward is a kernel, with none of torch's matrix products.
-BACKWARD = ("embedding", "rms_norm", "add_rms_norm", "rope", "gated_activation", "gelu", "attention")
+BACKWARD = (
+    "embedding",
+    "rms_norm",
+    "add_rms_norm",
+    "rope",
+    "gated_activation",
+    "gelu",
+    "attention",
+    "permute",
+    "combine",
+)
 
 require_kernels(torch.device("cuda"))
 patterns = sys.argv[1:] or ["*"]

@@ -91,7 +91,7 @@ def test_one_differing_value_marks_its_token_from_its_layer_on(planted, size):
 
 
 @pytest.mark.parametrize("padding", ["left", "right"])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mixtral"])
 def test_a_patched_model_shows_no_drift(device, kind, padding):
     drift = find_drift(truewarp.patch(tiny_stock(kind, device)), PROMPTS, padding=padding, **QUICK)
     assert not drift.found
