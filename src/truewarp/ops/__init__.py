@@ -4,6 +4,7 @@ Each family's folder holds its public functions, their plain PyTorch reference, 
 cases that tests, `truewarp verify` and `truewarp bench` share.
 """
 
+from truewarp.ops import gguf_blocks as gguf_blocks
 from truewarp.ops import scaled_gemm as scaled_gemm
 from truewarp.ops import weight_only  # noqa: F401  It enters its formats and products.
 from truewarp.ops.activation import gated_activation, gelu
