@@ -1,0 +1,45 @@
+"""The tokenizer and the end tokens that a file's metadata describes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truewarp.errors import InputError
+from truewarp.models.files import summary
+
+_CONTROL = 3
+# A file names one end token where its checkpoint had several. llama.cpp knows the others by their text.
+_END_TEXTS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
+_LLAMA3_SPLITS = ("llama3", "llama-v3", "llama-bpe")
+
+
+def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+    keys = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+    ends = [metadata[key] for key in keys if key in metadata]
+    texts, kinds = metadata.get("tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.token_type")
+    if isinstance(texts, list) and isinstance(kinds, list):
+        pairs = enumerate(zip(texts, kinds, strict=False))
+        ends += [token for token, (text, kind) in pairs if kind == _CONTROL and text in _END_TEXTS]
+    return ends
+
+
+def load_tokenizer(path: Path, metadata: Mapping[str, Any]) -> Any:
+    """Return transformers' reading of the vocabulary, with what the file leaves unsaid, or None."""
+    if "tokenizer.ggml.tokens" not in metadata:
+        return None
+    from tokenizers import pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise InputError(f"its tokenizer cannot be read: {summary(error)}") from error
+    core, split = tokenizer.backend_tokenizer, metadata.get("tokenizer.ggml.pre")
+    if split == "smollm":
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        core.pre_tokenizer = pre_tokenizers.Sequence([digits, core.pre_tokenizer])
+    if split in _LLAMA3_SPLITS:
+        core.model.ignore_merges = True
+    starts = split in _LLAMA3_SPLITS or metadata.get("tokenizer.ggml.model") == "llama"
+    tokenizer.add_bos_token = bool(metadata.get("tokenizer.ggml.add_bos_token", starts))
+    return tokenizer
