@@ -9,6 +9,7 @@ from tiny_models import END, save_tiny
 
 from truewarp import load_model
 from truewarp.errors import InputError
+from truewarp.models.files import find_gguf
 from truewarp.models.weights import EMBEDDING, HEAD, named_tensors
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -170,7 +171,7 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
 @pytest.mark.parametrize(
     ("name", "kept_bytes", "message"),
     [
-        ("model.safetensors", -1, "model.safetensors is truncated or damaged"),
+        ("model.safetensors", -1, "truncated or damaged (it ends before the end of model.norm.weight)"),
         ("model.safetensors", 100, "model.safetensors is truncated or damaged"),
         ("model.safetensors", 0, "model.safetensors is truncated or damaged"),
         ("config.json", 50, "config.json is not valid JSON"),
@@ -224,6 +225,17 @@ def test_only_the_needed_files_are_downloaded(hub):
     assert_refused(
         "owner/typo", "no such folder, and fetching it from the Hub failed: 404 Repository Not Found"
     )
+
+
+def test_a_gguf_file_is_fetched_alone(hub):
+    remote, cache = hub
+    for name in ("model[1].gguf", "model1.gguf"):
+        (remote / name).touch()
+    assert find_gguf("owner/tiny/model[1].gguf", None) == cache / "model[1].gguf"
+    assert [path.name for path in cache.iterdir()] == ["model[1].gguf"]
+    assert_refused("owner/tiny/other.gguf", "owner/tiny has no file other.gguf")
+    assert_refused(remote / "other.gguf", "no such file")
+    assert_refused(cache, "config.json is missing; name one of its .gguf files")
 
 
 def test_a_refused_config_downloads_no_weights(hub):

@@ -52,7 +52,8 @@ class Checkpoint:
         try:
             content = json.loads((self.folder / name).read_bytes())
         except FileNotFoundError:
-            raise InputError(f"{name} is missing") from None
+            has_gguf = "gguf" in self._name.lower() if self._on_hub else any(self.folder.glob("*.gguf"))
+            raise InputError(f"{name} is missing{'; name one of its .gguf files' * has_gguf}") from None
         except ValueError as error:
             raise InputError(f"{name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):

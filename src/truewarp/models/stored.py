@@ -1,5 +1,6 @@
 """Reading tensors from safetensors files."""
 
+import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from truewarp.models.weights import EMBEDDING, HEAD, refuse
 from truewarp.ops import Quantized
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# The limit of the safetensors format.
+_MAX_HEADER_BYTES = 10**8
 
 
 class Shards:
@@ -24,7 +27,8 @@ class Shards:
             try:
                 file = safe_open(path, framework="pt")
             except SafetensorError as error:
-                raise InputError(f"{path.name} is truncated or damaged ({error}); fetch it again") from None
+                cause = f"it ends before the end of {name}" if (name := _first_cut(path)) else error
+                raise InputError(f"{path.name} is truncated or damaged ({cause}); fetch it again") from None
             # Old checkpoints carry the rope frequencies, which follow from the config.
             names = [name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")]  # noqa: SIM118
             refuse(self._files.keys() & names, f"{path.name} repeats tensors of another shard")
@@ -35,6 +39,23 @@ class Shards:
 
     def read(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)
+
+
+def _first_cut(path: Path) -> str | None:
+    """Return the first tensor that runs past the end of a file, if its header is whole enough to tell."""
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        data_bytes = path.stat().st_size - 8 - header_bytes
+        if data_bytes < 0 or header_bytes > _MAX_HEADER_BYTES:
+            return None
+        try:
+            header = json.loads(file.read(header_bytes))
+            ends = {
+                name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
+            }
+            return min((end, name) for name, end in ends.items() if end > data_bytes)[1]
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return None
 
 
 class FloatWeights:
