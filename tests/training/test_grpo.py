@@ -182,6 +182,23 @@ def test_gradients_are_those_of_stock_trl_for_the_same_batch(folder):
         assert (mine.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_experts_keep_the_bits_and_get_trls_balancing_loss(tmp_path, device, family):
+    save_tiny(tmp_path, family, tokenizer=True)
+    assert trained(tmp_path, device, max_steps=2).mismatches() == [0] * 4
+    settings = {"bf16": False, "router_aux_loss_coef": 1.0}
+    ours, stock = (make(tmp_path, device, base=base, **settings) for base in (GRPOTrainer, trl.GRPOTrainer))
+    ours.model.train()
+    batch = ours._generate_and_score_completions([{"prompt": p} for p in PROMPTS[1:3] for _ in range(4)])
+    for trainer in (ours, stock):
+        trainer.model.train()
+        trainer.current_gradient_accumulation_steps = 2
+        trainer.compute_loss(trainer.model, batch).backward()
+    assert ours._metrics["train"]["aux_loss"] == pytest.approx(stock._metrics["train"]["aux_loss"], rel=1e-5)
+    for mine, theirs in zip(ours.model.parameters(), stock.model.parameters(), strict=True):
+        assert (mine.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
+
+
 def test_repeated_prompts_get_different_completions_in_every_row_step_and_run(folder):
     def completions(seed):
         trainer = trained(folder, prompts=PROMPTS[:1] * 2, learning_rate=0.0, max_steps=2, seed=seed)

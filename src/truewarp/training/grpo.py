@@ -1,6 +1,7 @@
 """TRL's GRPO trainer, with the engine's rollouts and a loss that sees the same bits."""
 
 import hashlib
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -109,19 +110,24 @@ class GRPOTrainer(trl.GRPOTrainer):
         logits_to_keep: int,
         batch_size: int | None = None,
         compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
         **for_other_architectures: Any,
-    ) -> tuple[Tensor, Tensor | None, None]:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """TRL's own method multiplies by the output matrix in a kernel that the patch does not reach."""
         inner, rows = self.accelerator.unwrap_model(model), batch_size or len(input_ids)
-        score = partial(_score, patch_of(inner), logits_to_keep, self.temperature)
+        score = partial(_score, patch_of(inner), logits_to_keep, self.temperature, compute_aux_loss)
         # DDP averages gradients only if the call passes through its forward.
         parts = [
             _ForwardRedirection()(model, inner, score, ids, mask)
             for ids, mask in zip(input_ids.split(rows), attention_mask.split(rows), strict=True)
         ]
-        logprobs, entropies = map(torch.cat, zip(*parts, strict=True))
+        logprobs, entropies, imbalances = map(torch.cat, zip(*parts, strict=True))
         self._latest_logprobs = logprobs.detach()
-        return logprobs, entropies if compute_entropy else None, None
+        return (
+            logprobs,
+            entropies if compute_entropy else None,
+            imbalances.mean() if compute_aux_loss else None,
+        )
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         sampled = inputs["sampling_per_token_logps"]
@@ -139,20 +145,30 @@ class GRPOTrainer(trl.GRPOTrainer):
 
 
 def _score(
-    patched: Patch, count: int, temperature: float, ids: Tensor, mask: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the log-probs and entropies of each row's last `count` tokens, with 0 for padding."""
-    hidden = patched.model.model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+    patched: Patch, count: int, temperature: float, balance: bool, ids: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the log-probs and entropies of each row's last `count` tokens, with 0 for padding.
+
+    The last result holds the experts' load-balancing loss if `balance` asks for it, and is empty otherwise.
+    """
+    model, options = patched.model, {"output_router_logits": True} if balance else {}
+    outputs = model.model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
     scored = mask[:, -count:].bool()
     results = ops.linear_logprobs(
-        hidden[:, -count - 1 : -1][scored],
+        outputs.last_hidden_state[:, -count - 1 : -1][scored],
         patched.head_weight,
         ids[:, -count:][scored],
         temperature=temperature,
         return_entropy=True,
     )
     logprobs, entropies = (flat.new_zeros(scored.shape).masked_scatter(scored, flat) for flat in results)
-    return logprobs, entropies
+    if not balance:
+        return logprobs, entropies, logprobs.new_empty(0)
+    imbalance = sys.modules[type(model).__module__].load_balancing_loss_func(
+        outputs.router_logits, model.num_experts, model.num_experts_per_tok, mask
+    )
+    # It is the number 0 for a model whose layers are all dense.
+    return logprobs, entropies, torch.as_tensor(imbalance, dtype=logprobs.dtype, device=ids.device)[None]
 
 
 def _refuse_unsupported(model: Any, args: trl.GRPOConfig | None, options: Mapping[str, Any]) -> None:
