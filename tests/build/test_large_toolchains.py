@@ -159,6 +159,22 @@ def test_a_hip_error_names_the_original_file_and_line(package, rocm):
         load("demo._ops", project=package, archs="gfx942")
 
 
+def test_the_int8_product_for_volta_is_made_of_dp4a(tmp_path, monkeypatch):
+    toolkit = installed("cuda-12.9")
+    monkeypatch.setenv("CUDA_HOME", str(toolkit))
+    shutil.copytree(CHECKOUT / "src/truewarp/ops", tmp_path / "ops")
+    manifest = """
+sources = ["ops/scaled_gemm/dp4a.cu"]
+include-dirs = ["ops/include"]
+flags.cuda = ["--fmad=false"]
+"""
+    library = build(write_project(tmp_path, manifest, {}), "--archs=7.0;7.5")["demo._ops"]["library"]
+    assert cubins(library) == {"sm_70", "sm_75"}
+    code = subprocess.check_output([toolkit / "bin/cuobjdump", "-sass", library], text=True)
+    kernels = code.split("Function : ")[1:]
+    assert kernels and all("IDP.4A.S8.S8" in kernel for kernel in kernels)
+
+
 @pytest.mark.parametrize("arch", ["7.0", "gfx942"])
 def test_truewarps_own_kernels_compile(arch, rocm, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(installed("cuda-12.9")))

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from truewarp.ops import gpu
+from truewarp.ops import gpu, native
 from truewarp.ops.grouped_gemm.groups import most_tiles_down
 from truewarp.ops.scaled_gemm.kernel import scaled_linear_kernel
 from truewarp.ops.scaled_gemm.reference import span_of
@@ -20,6 +20,12 @@ def multiplies_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+@functools.cache
+def needs_dp4a(device: torch.device) -> bool:
+    """Triton has no int8 products before Ampere."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def _stack_strides(tensor: Tensor) -> tuple[int, ...]:
     return (0, *tensor.stride())[-3:]
 
@@ -30,6 +36,12 @@ def linear(
     out: Tensor,
 ) -> None:  # fmt: skip
     if not out.numel():
+        return
+    if not x.is_floating_point() and needs_dp4a(x.device):
+        operands = (x, x_scales, x_zeros, weight, weight_scales, bias, offsets)
+        native.kernel("dp4a_scaled_linear", x.device, "quantized")(
+            *operands, x_group, weight_rows, weight_group, out
+        )
         return
     (rows, columns), span = out.shape, span_of(x, x_group, weight_group)
     if x.is_floating_point() and not multiplies_fp8(x.device):
