@@ -42,26 +42,38 @@ def _check_limits(weight: Quantized) -> None:
         raise ValueError("weight cannot be quantised with hadamard=True for this product")
 
 
+@functools.cache
+def _gpu_kernels(name: str, module: str, device: torch.device) -> list[Callable[..., bool]]:
+    library = native.library(device, module)
+    if not hasattr(library, name):
+        raise native.KernelsUnavailable("a quantised weight needs a GPU of compute capability 8.0 or more")
+    return [getattr(library, each) for each in (f"hopper_{name}", name) if hasattr(library, each)]
+
+
 class Kernels:
     """Calls the functions `name` and `hopper_{name}` of the native `module`, or on a CPU uses `decode`.
 
-    Both take the operator's inputs and then `out`, and return whether they could address them. `table`
-    gives a tensor that the decoder of a weight's format needs, such as a code book.
+    Both take a `Call` of problem.cuh, and return whether they could address it. `table` gives what a decoder
+    needs for a format on a device, such as a code book. `cpu_decode` is a faster `decode` for the CPU.
     """
 
     def __init__(
-        self, name: str, module: str, decode: Decode, table: Callable[[Quantized], Any] | None = None
+        self,
+        name: str,
+        module: str,
+        decode: Decode,
+        *,
+        cpu_decode: Decode | None = None,
+        table: Callable[[str, torch.device], Tensor | None] | None = None,
     ) -> None:
-        self._name, self._module, self._decode, self._table = name, module, decode, table
+        self._name, self._module, self._decode, self._table = name, module, cpu_decode or decode, table
         self._operator = Operator(
             name,
-            inputs=f"Tensor x, {SCHEMA}, Tensor? table, Tensor? bias, Tensor? offsets, bool gated, "
-            "bool fp32_out",
+            inputs=f"Tensor x, {SCHEMA}, Tensor? bias, Tensor? offsets, str? gate, bool fp32_out",
             outputs="Tensor out",
             reference=functools.partial(reference.product, decode),
             module=module,
-            hopper=f"hopper_{name}",
-            parts=self._on_any_gpu,
+            parts=self._on_gpu,
             cpu=self._on_cpu,
             differentiable=False,
         )
@@ -89,32 +101,35 @@ class Kernels:
         _check_limits(weight)
         if isinstance(x, Quantized):
             x = dequantize(x)
-        if kind not in (None, "silu"):
-            whole = x.new_empty((*x.shape[:-1], weight.shape[-2]))
-            sums = self._multiply(x, weight, bias, offsets, None, whole, False)
-            return gated_activation(sums, kind=kind, out=out if callers_out else None)
         if weight.order is not None:
             (x,) = _GATHER_COLUMNS((x, weight.order), (x.new_empty(x.shape),))
-        table = self._table(weight) if self._table else None
-        inputs = (x, *Stored.of(weight), table, bias, offsets, kind is not None, out.dtype != weight.dtype)
+        inputs = (x, *Stored.of(weight), bias, offsets, kind, out.dtype != weight.dtype)
         return self._operator(inputs, (out,), callers_out=callers_out)[0]
 
-    def _on_any_gpu(self, x: Tensor, values: Tensor, *arguments: Any) -> None:
-        kernel = getattr(native.library(x.device, self._module), self._name, None)
-        if kernel is None:
-            raise native.KernelsUnavailable(
-                "a quantised weight needs a GPU of compute capability 8.0 or more"
-            )
-        if not kernel(x, values, *arguments):
-            # A view with gaps or an odd start is copied, still packed.
-            taken = kernel(x, values.clone(memory_format=torch.contiguous_format), *arguments)
-            assert taken
+    def _on_gpu(self, x: Tensor, values: Tensor, *arguments: Any) -> None:
+        *operands, gate, fp32_out, out = arguments
+        if gate not in (None, "silu"):
+            sums = x.new_empty((*x.shape[:-1], values.shape[-2]))
+            self._on_gpu(x, values, *operands, None, False, sums)
+            with torch.no_grad():
+                gated_activation(sums, kind=gate, out=out)
+            return
+        kernels = _gpu_kernels(self._name, self._module, x.device)
+        table = self._table(operands[3], x.device) if self._table else None
+        arguments = (*operands, gate is not None, fp32_out, out, table)
+        for kernel in kernels:
+            if kernel(x, values, *arguments):
+                return
+        # A view with gaps or an odd start is copied, still packed.
+        copy = values.clone(memory_format=torch.contiguous_format)
+        taken = any(kernel(x, copy, *arguments) for kernel in kernels)
+        assert taken
 
     @torch.no_grad()
     def _on_cpu(self, x: Tensor, *arguments: Any) -> None:
         *inputs, out = arguments
-        offsets, gated = inputs[-3:-1]
+        offsets, gate = inputs[-3:-1]
         sums = reference.multiply_slices(self._decode, _cpu_linear, x, *inputs)
         owned: list[Any] = [...] if offsets is None else [rows for _, rows in spans(offsets, len(x))]
         for rows in owned:
-            out[rows] = gated_activation(sums[rows]) if gated else sums[rows]
+            out[rows] = gated_activation(sums[rows], kind=gate) if gate else sums[rows]

@@ -39,13 +39,14 @@ def decode_rows(*arguments: Any) -> Tensor:
 def _slices(decode: Decode, weight: Stored, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
     count, height = len(weight.values), max(16, _SLICE // x.shape[-1])
     for first in range(0, count, height):
-        rows = torch.arange(first, min(first + height, count), device=x.device)
-        yield slice(first, first + height), decode(weight.rows(rows), x.dtype)
+        rows = slice(first, min(first + height, count))
+        own = rows if weight.block_rows == 1 else torch.arange(rows.start, rows.stop, device=x.device)
+        yield rows, decode(weight.rows(own), x.dtype)
 
 
 def multiply_slices(decode: Decode, multiply: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
     """Return the product before any gate, from `multiply` on a few decoded rows of the weight at a time."""
-    *stored, _table, bias, offsets, _gated, fp32_out = arguments
+    *stored, bias, offsets, _gate, fp32_out = arguments
     weight = Stored(*stored)
     dtype = torch.promote_types(x.dtype, torch.float32) if fp32_out else x.dtype
     product = x.new_zeros((*x.shape[:-1], weight.values.shape[-2]), dtype=dtype)
@@ -60,8 +61,8 @@ def multiply_slices(decode: Decode, multiply: Callable[..., Tensor], x: Tensor, 
 
 
 def product(decode: Decode, x: Tensor, *arguments: Any) -> Tensor:
-    sums, gated = multiply_slices(decode, linear, x, *arguments), arguments[-2]
-    return activation(sums, "silu", True, torch.inf) if gated else sums
+    sums, gate = multiply_slices(decode, linear, x, *arguments), arguments[-2]
+    return activation(sums, gate, True, torch.inf) if gate else sums
 
 
 def gather_columns(x: Tensor, order: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A quantised weight as the plain arguments that an operator can take."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,11 +32,12 @@ class Stored(NamedTuple):
     def expert(self, index: int) -> "Stored":
         return self._select(index, index)
 
-    def rows(self, indices: Tensor) -> "Stored":
-        """Return these rows of a matrix, each with scales of its own."""
-        return self._select(indices, indices // (self.block_rows or len(self.values)))._replace(block_rows=1)
+    def rows(self, indices: Any) -> "Stored":
+        """Return these rows of a matrix, each with scales of its own. If they have them, a slice will do."""
+        blocks = indices if self.block_rows == 1 else indices // (self.block_rows or len(self.values))
+        return self._select(indices, blocks)._replace(block_rows=1)
 
-    def _select(self, rows: Tensor | int, blocks: Tensor | int) -> "Stored":
+    def _select(self, rows: Any, blocks: Any) -> "Stored":
         return self._replace(
             values=self.values[rows],
             scales=None if self.scales is None else self.scales[blocks],

@@ -1,0 +1,180 @@
+// What both weight-only kernels are given, and the order of their sums.
+//
+// K is cut into steps of 256 columns, and the steps into at most eight segments, by K alone. A segment is one
+// chain of matrix instructions from zero, and the segments are added from left to right. So one block may
+// take them all in turn, or each block of a cluster one, with the same bits.
+#pragma once
+
+#include <tvm/ffi/string.h>
+
+#include <optional>
+
+#include "truewarp/cuda/cluster.cuh"
+#include "truewarp/cuda/groups.cuh"
+
+namespace truewarp::weight_only {
+
+constexpr int kStep = 256;
+// A decoder gives this many columns at a time, which are two matrix instructions.
+constexpr int kGroup = 32;
+// The rows of weights that a warp multiplies.
+constexpr int kWarpRows = 16;
+
+// The arguments of the operator in kernels.py.
+struct Call {
+  Tensor x, values;
+  MaybeTensor scales, zeros, global_scales;
+  tvm::ffi::String format;
+  int64_t block_rows, block_columns;
+  MaybeTensor bias, offsets;
+  bool gated, fp32_out;
+  Tensor out;
+  MaybeTensor table;
+
+  int64_t rows() const { return out.numel() / out.size(-1); }
+};
+
+// A native function that hands its arguments to `kMultiply` as one `Call`.
+template <bool (*kMultiply)(const Call&)>
+bool exported(Tensor x, Tensor values, MaybeTensor scales, MaybeTensor zeros, MaybeTensor global_scales,
+              tvm::ffi::String format, int64_t block_rows, int64_t block_columns, MaybeTensor bias,
+              MaybeTensor offsets, bool gated, bool fp32_out, Tensor out, MaybeTensor table) {
+  return out.numel() == 0 || kMultiply({x, values, scales, zeros, global_scales, format, block_rows,
+                                        block_columns, bias, offsets, gated, fp32_out, out, table});
+}
+
+// A matrix or a stack of them, of any element type. Strides are in bytes.
+struct Matrices {
+  const uint8_t* data = nullptr;
+  int64_t expert_stride = 0, row_stride = 0, column_stride = 0;
+
+  explicit Matrices(const MaybeTensor& maybe) {
+    if (!maybe.has_value()) return;
+    const Tensor tensor = maybe.value();
+    const auto stride = [&](int back) {
+      const bool matters = back <= tensor.ndim() && tensor.size(-back) > 1;
+      return matters ? tensor.stride(-back) * (tensor.dtype().bits / 8) : 0;
+    };
+    data = static_cast<const uint8_t*>(tensor.data_ptr());
+    expert_stride = stride(3), row_stride = stride(2), column_stride = stride(1);
+  }
+
+  __device__ const uint8_t* row(int expert, int index) const {
+    return data + expert * expert_stride + index * row_stride;
+  }
+};
+
+struct Weights {
+  Matrices values, scales, zeros, global_scales;
+  const void* table;
+  int depth, row_bytes;
+  // These take a row and a column to those of their scale. A whole row's repeats with a stride of 0.
+  Divisor by_block_rows;
+  int block_shift;
+
+  explicit Weights(const Call& call)
+      : values(call.values),
+        scales(call.scales),
+        zeros(call.zeros),
+        global_scales(call.global_scales),
+        table(call.table.has_value() ? call.table.value().data_ptr() : nullptr),
+        depth(call.x.size(-1)),
+        row_bytes(call.values.size(-1)),
+        by_block_rows(call.block_rows ? call.block_rows : call.values.size(-2)),
+        block_shift(call.block_columns ? __builtin_ctzll(call.block_columns) : 7) {}
+
+  bool rows_start_on(int bytes) const {
+    const auto starts = reinterpret_cast<uintptr_t>(values.data) | values.expert_stride | values.row_stride;
+    return values.column_stride == 1 && starts % bytes == 0;
+  }
+};
+
+struct Segments {
+  int total_steps, steps, count;
+
+  explicit Segments(int64_t depth)
+      : total_steps(ceil_div(depth, kStep)),
+        steps(ceil_div(total_steps, total_steps < 32 ? 4 : kMaxClusterSize)),
+        count(ceil_div(total_steps, steps)) {}
+};
+
+// A block's share of the output.
+struct Tile {
+  int expert, first_row, end_row, first_column;
+};
+
+// A block has up to `tile_rows` rows of x, and a warp for every 16 rows of weights. With a gate, the first
+// half of the warps has the gate's rows. `split` blocks in a cluster share a tile: one, or one per segment.
+template <typename T>
+struct Problem {
+  Weights weights;
+  Segments segments;
+  int rows, columns, tile_rows, tile_columns, tiles_down, tiles_across, split;
+  bool gated;
+  float sum_scale;
+  std::optional<Groups> groups;
+  Row<T> bias;
+  Rows<T> out;
+  Rows<float> fp32_out;
+
+  Problem(const Call& call, float sum_scale, int tile_rows, int warps, bool splits)
+      : weights(call),
+        segments(weights.depth),
+        rows(call.rows()),
+        columns(call.out.size(-1)),
+        tile_rows(tile_rows),
+        tile_columns(warps * kWarpRows / (call.gated ? 2 : 1)),
+        tiles_down(ceil_div(rows, tile_rows)),
+        tiles_across(ceil_div(columns, tile_columns)),
+        split(splits ? segments.count : 1),
+        gated(call.gated),
+        sum_scale(sum_scale),
+        bias(Rows<T>(call.bias).first()),
+        out(call.fp32_out ? Rows<T>() : Rows<T>(call.out)),
+        fp32_out(call.fp32_out ? Rows<float>(call.out) : Rows<float>()) {
+    if (call.offsets.has_value()) {
+      groups.emplace(call.offsets.value(), rows, tile_rows, tiles_across);
+      tiles_down = groups->most_tiles_down();
+    }
+    constexpr int64_t kLimit = 1 << 30;
+    if (std::max({call.rows(), call.x.size(-1), call.values.size(-2), blocks()}) > kLimit)
+      TVM_FFI_THROW(ValueError) << "a product with a quantised weight has a size over 2^30";
+  }
+
+  int64_t blocks() const { return int64_t{tiles_down} * tiles_across * split; }
+
+  // With experts this reads the offsets, and the tile may have no rows.
+  __device__ Tile tile() const {
+    const unsigned index = Cluster::index();
+    if (groups) {
+      const GroupTile found = GroupWalk(*groups).find(index);
+      return {found.expert, found.first_row, found.end_row, found.across * tile_columns};
+    }
+    if (tiles_down == 1) return {0, 0, rows, static_cast<int>(index) * tile_columns};
+    // Going down bands of tiles keeps both operands of the blocks at work in the L2 cache.
+    constexpr unsigned kBand = 16;
+    const unsigned top = index / tiles_across / kBand * kBand, in_band = index - top * tiles_across;
+    const unsigned height = min(kBand, tiles_down - top);
+    const int row = (top + in_band % height) * tile_rows;
+    return {0, row, min(row + tile_rows, rows), static_cast<int>(in_band / height) * tile_columns};
+  }
+
+  // The weight's row for a row of the tile's. Those past the edge repeat the last, and are not stored.
+  __device__ int weight_row(const Tile& tile, int index) const {
+    const bool up = index >= tile_columns;
+    return up * columns + min(tile.first_column + index - up * tile_columns, columns - 1);
+  }
+};
+
+// A decoder may give weights that are too small by a power of two, `kSumScale`, where that saves it work.
+template <typename Decoder, typename = void>
+constexpr float kSumScale = 1.0f;
+template <typename Decoder>
+constexpr float kSumScale<Decoder, std::void_t<decltype(Decoder::kSumScale)>> = Decoder::kSumScale;
+
+template <typename Body>
+bool switch_16_bits(Tensor tensor, Body&& body) {
+  return tensor.dtype().code == kDLBfloat ? body(__nv_bfloat16{}) : body(__half{});
+}
+
+}  // namespace truewarp::weight_only
