@@ -53,10 +53,15 @@ def _dequantize(weight: Quantized, out: Tensor, callers_out: bool) -> Tensor:
     return _look_up(None, weight, out, callers_out)
 
 
-def _decode_slice(weight: Stored, dtype: torch.dtype) -> Tensor:
+def _slice_by_reference(weight: Stored, dtype: torch.dtype) -> Tensor:
+    return reference.decode(weight.values, weight.format).to(dtype)
+
+
+def _slice_natively(weight: Stored, dtype: torch.dtype) -> Tensor:
     layout, (rows, size) = LAYOUTS[weight.format], weight.values.shape
     out = weight.values.new_empty((rows, size // layout.size * layout.elements), dtype=dtype)
-    return _DECODE((weight.values, weight.format, None), (out,))[0].to(dtype)
+    _run_decoder(weight.values, weight.format, None, out)
+    return out
 
 
 add_formats(
@@ -64,7 +69,5 @@ add_formats(
     for name, layout in LAYOUTS.items()
 )
 
-_KERNELS = Kernels(
-    "gguf_linear", "gguf", _decode_slice, lambda weight: code_book(weight.format, weight.device)
-)
+_KERNELS = Kernels("gguf_linear", "gguf", _slice_by_reference, cpu_decode=_slice_natively, table=code_book)
 PRODUCTS.update({(None, name): _KERNELS.product for name in LAYOUTS})
