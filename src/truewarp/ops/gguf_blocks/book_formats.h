@@ -7,7 +7,7 @@ namespace truewarp::gguf {
 
 // IQ1's book holds -1, 0 and 1, and a column's bit of `downwards` moves it down, not up, by an eighth.
 template <int kBytes>
-struct Ternary : Layout<256, kBytes, 16> {
+struct Ternary : BlockLayout<256, kBytes, 16> {
   template <typename Reader, typename Index>
   static TW_INLINE CodesOf<Reader> look_up(const Reader& block, Index index, uint32_t downwards, float scale,
                                            int factor) {
@@ -40,7 +40,7 @@ struct IQ1_M : Ternary<56> {
 
 // IQ2's and IQ3's books hold magnitudes below 64, in entries of `kWidth`. Scales count in `1 / kDivisor`.
 template <int kBytes, int kWidth, int kDivisor>
-struct Magnitudes : Layout<256, kBytes, 64> {
+struct Magnitudes : BlockLayout<256, kBytes, 64> {
   template <typename Reader, typename Index>
   static TW_INLINE CodesOf<Reader> look_up(const Reader& block, Index index, uint32_t signs, int factor) {
     const auto sizes = block.template entries<kWidth>(index);
@@ -112,14 +112,14 @@ struct IQ3_S : Magnitudes<110, 4, 1> {
   }
 };
 
-struct IQ4_NL : Layout<32, 18, 128> {
+struct IQ4_NL : BlockLayout<32, 18, 128> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     return {block.levels(fields<4>(block.columns(2), part)) ^ in_each_byte(kZero), half_at(block, 0)};
   }
 };
 
-struct IQ4_XS : Layout<256, 136, 128> {
+struct IQ4_XS : BlockLayout<256, 136, 128> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     const int group = part / 2;

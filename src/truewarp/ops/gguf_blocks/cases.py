@@ -13,6 +13,7 @@ from truewarp.ops.lookup import embedding
 from truewarp.ops.quantization import Quantized, dequantize
 from truewarp.ops.verification.invariance import SCHEDULES, in_any_batch, in_any_layout
 from truewarp.ops.verification.suite import BF16, FP16, Arguments, Call, Case, Comparisons, Draw, Suite
+from truewarp.ops.weight_only.cases import as_on_other_gpus, has_the_decoded_weights, split_along_n
 
 _HALVES = BF16 + FP16
 
@@ -53,21 +54,6 @@ def _make_dequantize(draw: Draw, format: str, rows: int, width: int) -> Argument
     return {"x": _weight(draw, format, rows, width)}
 
 
-def _split_along_n(call: Call) -> Comparisons:
-    (whole,), cut = call(), len(call["weight"]) // 3
-    for columns in (slice(0, cut), slice(cut, None)):
-        part = call.map(lambda tensor, columns=columns: tensor[columns], ("weight", "bias"))  # type: ignore[misc]
-        yield f"columns from {columns.start}", part(), (whole[:, columns],)
-
-
-def _with_dequantized_weights(call: Call) -> Comparisons:
-    """A row of the identity picks one weight, so no order of sums can hide how it was decoded."""
-    weight = call["weight"]
-    identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-    # Adding zero gives every zero one sign.
-    yield "the identity", call(x=identity, bias=None, out_dtype=None), (dequantize(weight).T + 0,)
-
-
 def _as_its_parts(call: Call) -> Comparisons:
     product = linear(call["x"], call["weight"], call["bias"])
     yield "linear and gated_activation", call(), (gated_activation(product),)
@@ -91,12 +77,12 @@ _LINEAR_CASES = [
     Case("with a bias", typical=True, format="Q4_K", **_SMALL),
     Case("a code book", typical=True, format="IQ3_S", **_SMALL),
     Case("views", in_any_layout, dtypes=BF16, format="Q8_0", rows=21, n=70, k=576, fp32_out=True),
-    Case("many rows", *SCHEDULES, _split_along_n, dtypes=BF16, format="Q6_K", rows=300, n=50, k=512, **_SUMS),
-    Case("a projection", in_any_batch, _split_along_n, rows=1100, n=4112, k=4096, **_LARGE),
+    Case("many rows", *SCHEDULES, split_along_n, dtypes=BF16, format="Q6_K", rows=300, n=50, k=512, **_SUMS),
+    Case("a projection", in_any_batch, split_along_n, rows=1100, n=4112, k=4096, **_LARGE),
     Case("long sums", in_any_batch, rows=300, n=1040, k=12_288, **_LARGE),
     *(
         Case(
-            name, in_any_batch, _with_dequantized_weights,
+            name, in_any_batch, has_the_decoded_weights, as_on_other_gpus,
             format=name, rows=150, n=203, k=_depth(name, 5), fp32_out=True, **_GPU,
         )
         for name in LAYOUTS

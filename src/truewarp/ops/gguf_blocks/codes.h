@@ -30,7 +30,7 @@ template <typename Reader>
 using CodesOf = Codes<typename Reader::Word>;
 
 template <int kBlockColumns, int kBlockBytes, int kZeroCode = 0>
-struct Layout {
+struct BlockLayout {
   static constexpr int kColumns = kBlockColumns, kBytes = kBlockBytes, kZero = kZeroCode;
   static constexpr int kParts = kColumns / kPartColumns;
 };

@@ -8,9 +8,9 @@
 
 namespace truewarp::gguf {
 
-// Calls `body` with a value of the type of that name.
+// Returns `body` of a value of the type of that name.
 template <typename Body>
-void switch_format(const tvm::ffi::String& name, Body&& body) {
+auto switch_format(const tvm::ffi::String& name, Body&& body) {
   if (name == "Q4_0") return body(Q4_0{});
   if (name == "Q4_1") return body(Q4_1{});
   if (name == "Q5_0") return body(Q5_0{});
@@ -29,8 +29,8 @@ void switch_format(const tvm::ffi::String& name, Body&& body) {
   if (name == "IQ3_XXS") return body(IQ3_XXS{});
   if (name == "IQ3_S") return body(IQ3_S{});
   if (name == "IQ4_NL") return body(IQ4_NL{});
-  if (name == "IQ4_XS") return body(IQ4_XS{});
-  TVM_FFI_THROW(ValueError) << "no decoder for " << name;
+  if (name != "IQ4_XS") TVM_FFI_THROW(ValueError) << "no decoder for " << name;
+  return body(IQ4_XS{});
 }
 
 inline const uint8_t* bytes_of(const MaybeTensor& book) {

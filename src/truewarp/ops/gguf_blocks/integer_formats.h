@@ -7,7 +7,7 @@ namespace truewarp::gguf {
 
 // Q4_0, Q4_1, Q5_0 and Q5_1. Without a minimum, the codes are centred.
 template <int kBits, bool kMinimum>
-struct SmallBlock : Layout<32, 2 + 2 * kMinimum + 4 * kBits, kMinimum ? 0 : 1 << (kBits - 1)> {
+struct SmallBlock : BlockLayout<32, 2 + 2 * kMinimum + 4 * kBits, kMinimum ? 0 : 1 << (kBits - 1)> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     constexpr int kHigh = 2 + 2 * kMinimum, kLow = kHigh + 4 * (kBits - 4);
@@ -22,7 +22,7 @@ using Q4_1 = SmallBlock<4, true>;
 using Q5_0 = SmallBlock<5, false>;
 using Q5_1 = SmallBlock<5, true>;
 
-struct Q8_0 : Layout<32, 34, 128> {
+struct Q8_0 : BlockLayout<32, 34, 128> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     return {block.columns(2 + 16 * part) ^ in_each_byte(kZero), half_at(block, 0)};
@@ -39,7 +39,7 @@ TW_INLINE auto layered(const Reader& block, int offset, int part) {
                         layer % kLayers);
 }
 
-struct Q2_K : Layout<256, 84> {
+struct Q2_K : BlockLayout<256, 84> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     const uint32_t factors = block.byte(part);
@@ -48,7 +48,7 @@ struct Q2_K : Layout<256, 84> {
   }
 };
 
-struct Q3_K : Layout<256, 110, 4> {
+struct Q3_K : BlockLayout<256, 110, 4> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     const int factor =
@@ -60,7 +60,7 @@ struct Q3_K : Layout<256, 110, 4> {
 
 // Q4_K and Q5_K.
 template <int kBits>
-struct LargeBlock : Layout<256, 16 + 32 * kBits> {
+struct LargeBlock : BlockLayout<256, 16 + 32 * kBits> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     const int group = part / 2;
@@ -78,7 +78,7 @@ struct LargeBlock : Layout<256, 16 + 32 * kBits> {
 using Q4_K = LargeBlock<4>;
 using Q5_K = LargeBlock<5>;
 
-struct Q6_K : Layout<256, 210, 32> {
+struct Q6_K : BlockLayout<256, 210, 32> {
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
     return {layered<4, 64>(block, 0, part) | layered<2, 32>(block, 128, part) << 4,
