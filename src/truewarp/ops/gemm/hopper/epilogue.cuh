@@ -39,6 +39,17 @@ __device__ __forceinline__ float gate(float gate_sum, float up_sum) {
 }
 
 // Each way to store takes `result(i)` for a lane's value i. Computing them as they go spares registers.
+// A result that is a word holds values i and i + 1, already rounded.
+template <typename T, typename Result>
+__device__ __forceinline__ uint32_t rounded_pair(Result result, int i) {
+  if constexpr (std::is_same_v<decltype(result(i)), uint32_t>) {
+    return result(i);
+  } else {
+    const float first = result(i), second = result(i + 1);
+    return hopper::round_pair<T>(first, second);
+  }
+}
+
 template <typename Out, int kWidth, typename Result>
 __device__ __forceinline__ void store_directly(const Product& product, Corner corner, Result result) {
   const int lane = threadIdx.x % kWarpSize, column = corner.column + lane % 4 * 2;
@@ -52,11 +63,10 @@ __device__ __forceinline__ void store_directly(const Product& product, Corner co
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 4) {
       if (2 * i >= columns_left) break;
-      const float first = result(i + 2 * half), second = result(i + 2 * half + 1);
       if constexpr (std::is_same_v<Out, float>) {
-        *reinterpret_cast<float2*>(out + 2 * i) = {first, second};
+        *reinterpret_cast<float2*>(out + 2 * i) = {result(i + 2 * half), result(i + 2 * half + 1)};
       } else {
-        *reinterpret_cast<uint32_t*>(out + 2 * i) = hopper::round_pair<Out>(first, second);
+        *reinterpret_cast<uint32_t*>(out + 2 * i) = rounded_pair<Out>(result, i + 2 * half);
       }
     }
   }
@@ -80,10 +90,7 @@ __device__ __forceinline__ void store_in_slices(const Product& product, Corner c
     for (int part = 0; part < kColumns; part += 16) {
       uint32_t words[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int first = (column + part) / 2 + 2 * i;
-        words[i] = hopper::round_pair<T>(result(first), result(first + 1));
-      }
+      for (int i = 0; i < 4; ++i) words[i] = rounded_pair<T>(result, (column + part) / 2 + 2 * i);
       // At any width, the swizzle flips a vector's place in its row by the number of its 128-byte line.
       const uint32_t offset = lane % kWarpRows * kRowBytes + (part + lane / kWarpRows * 8) * sizeof(T);
       hopper::store_matrices(slice + (offset ^ (offset / hopper::kSwizzleBytes * 16 % kRowBytes)), words);

@@ -85,6 +85,11 @@ inline CUtensorMap slices_of(const Matrix& out, const Plan& plan) {
   return hopper::tensor_map(out.tensor, out.in_slices(columns), swizzle);
 }
 
+inline Output output_of(const Matrix& out) {
+  return {out.tensor.data_ptr(), out.stride, static_cast<int>(out.rows), static_cast<int>(out.columns),
+          out.tensor.dtype().bits == 32};
+}
+
 inline Product product_of(const Plan& plan, const Matrix& x, const Matrix& weight, const MaybeTensor& bias,
                           const Matrix& out) {
   const StageShape shape = plan.shape;
@@ -93,8 +98,7 @@ inline Product product_of(const Plan& plan, const Matrix& x, const Matrix& weigh
       bands_of(plan),
       prefetch_of(x, weight),
       bias.has_value() ? bias.value().data_ptr() : nullptr,
-      {out.tensor.data_ptr(), out.stride, static_cast<int>(out.rows), static_cast<int>(out.columns),
-       out.tensor.dtype().bits == 32},
+      output_of(out),
       hopper::tensor_map(x.tensor, x.in_chunks(1, plan.height, shape.chunks)),
       hopper::tensor_map(weight.tensor, weight.in_chunks(plan.halves, shape.width, shape.chunks)),
       slices_of(out, plan),
@@ -102,11 +106,12 @@ inline Product product_of(const Plan& plan, const Matrix& x, const Matrix& weigh
 }
 
 template <typename Arguments>
-void launch_plan(void (*kernel)(Arguments), const Plan& plan, Tensor x, const Arguments& arguments) {
+void launch_plan(void (*kernel)(Arguments), const Plan& plan, Tensor x, const Arguments& arguments,
+                 int loading_warps = 1) {
   // Asking for over half keeps two blocks off one multiprocessor while others stand idle.
-  const int shared_bytes = std::max(plan.barriers_offset + kBarrierBytes, kMaxSharedBytes / 2 + 1024);
-  launch(kernel, x, plan.clusters * plan.cluster, (plan.warps + 1) * kWarpSize, arguments, shared_bytes,
-         plan.cluster);
+  const int shared_bytes = std::max(plan.shared_bytes, kMaxSharedBytes / 2 + 1024);
+  launch(kernel, x, plan.clusters * plan.cluster, (plan.warps + loading_warps) * kWarpSize, arguments,
+         shared_bytes, plan.cluster);
 }
 
 inline void run(const Plan& plan, const Matrix& x, const Matrix& weight, const MaybeTensor& bias,

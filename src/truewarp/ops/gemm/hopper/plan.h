@@ -41,10 +41,16 @@ struct Problem {
   int64_t weight_rows() const { return columns * halves; }
 };
 
-// Shared memory holds all stages of x, all stages of weights, each warp's room for results, and the barriers.
+// Shared memory that a kernel wants for its own use: some for each stage, and some once.
+struct Reserve {
+  int stage_bytes = 0, bytes = 0;
+};
+
+// Shared memory holds all stages of x, all stages of weights, each warp's room for results, the barriers, and
+// the reserve.
 struct Plan {
   // `most_rows` limits a tile's height. A cluster's blocks lie `down` by `across`, at most two in all.
-  Plan(const Problem& problem, StageShape shape, int most_rows, int down, int across)
+  Plan(const Problem& problem, StageShape shape, int most_rows, int down, int across, Reserve reserve = {})
       : shape(shape), cluster_down(down), cluster_across(across), halves(problem.halves) {
     cluster = down * across;
     out_width = shape.width / halves;
@@ -60,7 +66,7 @@ struct Plan {
     const int resident = problem.multiprocessors / cluster;
     clusters = std::min<int64_t>(areas(), resident);
     waves = ceil_div(areas(), resident);
-    lay_out(problem.sliceable ? slice_columns(out_width) : 0);
+    lay_out(problem.sliceable ? slice_columns(out_width) : 0, reserve);
   }
 
   TW_INLINE int64_t areas() const { return int64_t{areas_down} * areas_across; }
@@ -83,26 +89,32 @@ struct Plan {
   // Each warp's room for results. If it has none, they go to memory straight from the registers.
   int room_bytes;
   bool rooms_are_in_ring;
-  int x_stage_bytes, weights_offset, rooms_offset, barriers_offset;
+  int x_stage_bytes, weights_offset, rooms_offset, barriers_offset, shared_bytes;
 
  private:
-  void lay_out(int slice) {
+  void lay_out(int slice, Reserve reserve) {
     // A block with one tile has no use for its ring at the end. Otherwise the rooms compete with the
     // stages, and get what four stages of the largest tile leave.
     constexpr int kMaxRoomBytes = 4 << 10;
     room_bytes = slice ? kWarpRows * out_width * 2 : 0;
     rooms_are_in_ring = slice && waves == 1;
     if (!rooms_are_in_ring) room_bytes = std::min(room_bytes, kMaxRoomBytes);
-    const int apart_bytes = rooms_are_in_ring ? 0 : warps * room_bytes;
+    const auto apart_bytes = [&] { return rooms_are_in_ring ? 0 : warps * room_bytes; };
 
     x_stage_bytes = shape.chunks * height * kChunkBytes;
     const int stage_bytes = x_stage_bytes + shape.chunks * shape.width * kChunkBytes;
-    stages = std::min((kMaxSharedBytes - kBarrierBytes - apart_bytes) / stage_bytes, kMaxStages);
+    const auto stages_that_fit = [&] {
+      const int left = kMaxSharedBytes - kBarrierBytes - reserve.bytes - apart_bytes();
+      return std::min(left / (stage_bytes + reserve.stage_bytes), kMaxStages);
+    };
+    if (apart_bytes() == warps * kMaxRoomBytes && stages_that_fit() < 4) room_bytes /= 2;
+    stages = stages_that_fit();
     // Each stage costs time at the start. Two always hold the rooms.
     stages = std::min<int64_t>(stages, std::max<int64_t>(int64_t{steps} * waves, 2));
     weights_offset = stages * x_stage_bytes;
     rooms_offset = rooms_are_in_ring ? 0 : stages * stage_bytes;
-    barriers_offset = stages * stage_bytes + apart_bytes;
+    barriers_offset = stages * stage_bytes + apart_bytes();
+    shared_bytes = barriers_offset + kBarrierBytes + stages * reserve.stage_bytes + reserve.bytes;
   }
 };
 

@@ -61,10 +61,10 @@ class Ring {
         barriers_(reinterpret_cast<hopper::Barrier*>(shared + plan.barriers_offset)) {}
 
   // One thread of each multiplying warp calls this. Barriers are slow to set up, so they share the work.
-  __device__ void initialize(const Plan& plan, int warp) {
+  __device__ void initialize(const Plan& plan, int warp, int loaders = 1) {
 #pragma unroll 1
     for (int stage = warp; stage < stages_; stage += plan.warps) {
-      barriers_[stage].initialize(1);
+      barriers_[stage].initialize(loaders);
       empty(stage).initialize(plan.warps * plan.cluster);
     }
     hopper::publish_barriers();
