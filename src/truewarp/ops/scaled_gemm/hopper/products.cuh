@@ -1,0 +1,164 @@
+// A warpgroup's sums over K for its 64 rows of a tile. wgmma.cuh says which lane holds which.
+#pragma once
+
+#include "arguments.cuh"
+#include "wgmma.cuh"
+
+namespace truewarp::scaled_gemm {
+
+// Where one stage's operands are, for one warpgroup.
+template <int kWidth>
+struct StageTiles {
+  template <int kChunks>
+  __device__ StageTiles(const Plan& plan, const Ring<kWidth, kChunks>& ring, int warpgroup)
+      : x(hopper::describe_tile(ring.x() + warpgroup * gemm::kWarpgroupRows * kChunkBytes)),
+        weights(hopper::describe_tile(ring.weights())),
+        x_chunk_bytes(plan.height * kChunkBytes) {}
+
+  // Starts the instruction for the codes from `k` of the stage, and the columns from `column`.
+  template <typename Sums>
+  __device__ __forceinline__ void multiply(Sums& sums, uint32_t k, int column, bool accumulate) const {
+    const uint32_t chunk = k / kChunkBytes, within = k % kChunkBytes;
+    scaled_gemm::multiply(sums, hopper::advance_tile(x, chunk * x_chunk_bytes + within),
+                          hopper::advance_tile(weights, (chunk * kWidth + column) * kChunkBytes + within),
+                          accumulate);
+  }
+
+  uint64_t x, weights;
+  uint32_t x_chunk_bytes;
+};
+
+// Adds one row of a stage's weights to `sum`. The lanes start at different vectors, and so in different
+// banks.
+template <int kWidth, int kChunks>
+__device__ __forceinline__ void sum_weights(uint32_t weights, int row, int& sum) {
+  constexpr int kOnes = 0x01010101;
+  if (row >= kWidth) return;
+#pragma unroll 1
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const auto* tile =
+        static_cast<const char*>(__cvta_shared_to_generic(weights + chunk * kWidth * kChunkBytes));
+#pragma unroll
+    for (int vector = 0; vector < kChunkBytes / kVectorBytes; ++vector) {
+      const int4 codes = *reinterpret_cast<const int4*>(tile + hopper::swizzled(row, vector));
+      sum +=
+          __dp4a(codes.x, kOnes, __dp4a(codes.y, kOnes, __dp4a(codes.z, kOnes, __dp4a(codes.w, kOnes, 0))));
+    }
+  }
+}
+
+// One chain of instructions over all of K. If x has zeros, the threads meanwhile sum the rows of weights, and
+// each row of x then loses its zero times those sums.
+template <int kWidth, int kChunks>
+__device__ __forceinline__ void sum_exactly(const Plan& plan, bool has_zeros, const int (&zeros)[2],
+                                            Ring<kWidth, kChunks>& ring, Reserved reserved, int warpgroup,
+                                            float (&totals)[kWidth / 2]) {
+  constexpr int kRowsEach = ceil_div(kWidth, hopper::kWarpgroupSize);
+  const int lane = threadIdx.x % kWarpSize, threads = plan.warps * kWarpSize;
+  const bool releases = lane < plan.cluster;
+  int sums[kWidth / 2], weight_sums[kRowsEach] = {};
+  uint32_t previous = 0;
+#pragma unroll 1
+  for (int step = 0; step < plan.steps; ++step, ring.advance()) {
+    const StageTiles<kWidth> tiles(plan, ring, warpgroup);
+    ring.await_full();
+    hopper::begin_products();
+#pragma unroll
+    for (int k = 0; k < kChunks * kChunkBytes; k += kMmaDepth) tiles.multiply(sums, k, 0, step > 0 || k > 0);
+    hopper::commit_products();
+    hopper::await_products<1>();
+    if (releases && step > 0) ring.empty(previous).arrive_in(lane);
+    previous = ring.stage();
+    if (!has_zeros) continue;
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i)
+      sum_weights<kWidth, kChunks>(ring.weights(), threadIdx.x + i * threads, weight_sums[i]);
+    __syncwarp();
+  }
+  hopper::await_products<0>();
+  pin(sums);
+  if (releases) ring.empty(previous).arrive_in(lane);
+
+  if (has_zeros) {
+    // The other warpgroup may still be reading the last tile's.
+    hopper::sync_threads(2, threads);
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      if (const int row = threadIdx.x + i * threads; row < kWidth)
+        reserved.weight_sums()[row] = weight_sums[i];
+    }
+    hopper::sync_threads(2, threads);
+    const int2* pairs = reinterpret_cast<const int2*>(reserved.weight_sums()) + lane % 4;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      const int2 pair = pairs[i / 4 * 4];
+      sums[i] -= zeros[i / 2 % 2] * (i % 2 ? pair.y : pair.x);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) totals[i] = sums[i];
+}
+
+// Each span is summed from zero on the tensor cores, and then scaled into `totals`. One warpgroup scales
+// while the other multiplies. A narrow tile has kChunks spans under way at once, and the widest has the
+// registers for only half of one. `rows` are this lane's two, within the tile.
+template <typename Sum, Scaling kScaling, int kSpan, int kWidth, int kChunks>
+__device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& recipe, const int (&rows)[2],
+                                             Ring<kWidth, kChunks>& ring, Reserved reserved, int warpgroup,
+                                             float (&totals)[kWidth / 2]) {
+  constexpr int kPiece = kWidth > 192 ? kWidth / 2 : kWidth;
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (float& total : totals) total = 0;
+#pragma unroll 1
+  for (int step = 0; step < plan.steps; ++step, ring.advance()) {
+    const StageTiles<kWidth> tiles(plan, ring, warpgroup);
+    const float* x_scales = reserved.x_scales(ring.stage());
+    const auto* weight_scales = reinterpret_cast<const float2*>(reserved.weight_scales(ring.stage()));
+    ring.await_full();
+#pragma unroll 1
+    for (int first = 0; first < kChunks * kChunkBytes / kSpan; first += kChunks) {
+      float by_row[kChunks][2];
+      float2 by_half[kChunks];
+#pragma unroll
+      for (int column = 0; column < kWidth; column += kPiece) {
+        Sum sums[kChunks][kPiece / 2];
+        hopper::begin_products();
+#pragma unroll
+        for (int k = 0; k < kSpan; k += kMmaDepth) {
+#pragma unroll
+          for (int s = 0; s < kChunks; ++s) tiles.multiply(sums[s], (first + s) * kSpan + k, column, k > 0);
+        }
+        hopper::commit_products();
+#pragma unroll
+        for (int s = 0; s < kChunks && column == 0; ++s) {
+          for (int r = 0; r < 2; ++r)
+            by_row[s][r] = recipe.x_has_groups ? x_scales[(first + s) * plan.height + rows[r]] : 1;
+          if constexpr (kScaling == Scaling::kByHalves)
+            by_half[s] = recipe.weight_has_groups ? weight_scales[first + s] : float2{1, 1};
+        }
+        hopper::await_products<0>();
+#pragma unroll
+        for (int s = 0; s < kChunks; ++s) {
+          pin(sums[s]);
+#pragma unroll
+          for (int i = 0; i < kPiece / 2; ++i) {
+            const int at = column / 2 + i;
+            float by_column;
+            if constexpr (kScaling == Scaling::kByHalves) {
+              by_column = at < kWidth / 4 ? by_half[s].x : by_half[s].y;
+            } else {
+              const float2 pair = weight_scales[(first + s) * (kWidth / 2) + at / 4 * 4 + lane % 4];
+              by_column = i % 2 ? pair.y : pair.x;
+            }
+            totals[at] = fmaf(static_cast<float>(sums[s][i]), by_row[s][i / 2 % 2] * by_column, totals[at]);
+          }
+        }
+      }
+    }
+    __syncwarp();
+    if (lane < plan.cluster) ring.empty(ring.stage()).arrive_in(lane);
+  }
+}
+
+}  // namespace truewarp::scaled_gemm
