@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts
+from truewarp.bench import experts, scaled
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -175,6 +175,13 @@ def _moe_bars() -> Iterator[Bar]:
         yield Bar(work, peer, rows, _against(experts.PEER), each=bar, aim=1.5)
 
 
+def _scaled_bars() -> Iterator[Bar]:
+    for scaling in scaled.JUDGED:
+        rows, (peer,) = [each.name for each in scaled.works() if each.scaling == scaling], scaling.peers
+        work = f"8-bit linear, {scaling.name}, 1 to 4,096 rows"
+        yield Bar(work, peer, rows, _against(peer), mean=0.9, aim=1.05)
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -209,6 +216,7 @@ def bars() -> list[Bar]:
         *_training_step_bars(),
         *_attention_training_bars(),
         *_moe_bars(),
+        *_scaled_bars(),
         *_host_bars(),
         *_engine_bars(),
     ]

@@ -18,6 +18,7 @@ from truewarp.bench import (
     processes,
     rollouts,
     routing,
+    scaled,
     startup,
     timing,
     training,
@@ -85,6 +86,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(experts.GROUP, each.shape, functools.partial(experts.measure, each, device))
             for each in experts.layers()
+        ]
+        jobs += [
+            Job(scaled.GROUP, each.shape, functools.partial(scaled.measure, each, device))
+            for each in scaled.works()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.

@@ -152,15 +152,19 @@ def _count(rows: int) -> str:
     return "1 row" if rows == 1 else f"{rows} rows"
 
 
-def _linear(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload]:
+def projections(model: DecoderConfig) -> dict[str, tuple[int, int]]:
+    """Return N and K of each of a layer's weights."""
     hidden, attended = model.hidden_size, model.heads * model.head_dim
-    weights = {
+    return {
         "qkv": (attended + 2 * model.kv_heads * model.head_dim, hidden),
         "output": (hidden, attended),
         "gate_up": (2 * model.intermediate_size, hidden),
         "down": (hidden, model.intermediate_size),
-        "head": (model.vocab_size, hidden),
     }
+
+
+def _linear(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload]:
+    weights = projections(model) | {"head": (model.vocab_size, model.hidden_size)}
     for part, (n, k) in weights.items():
         for rows in sizes.linear_rows:
             yield Workload("linear", f"{name} {part} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
