@@ -82,6 +82,7 @@ class Operator:
     `hopper` names a native function that only Hopper's library has. There it is offered each call
     before the launcher, and returns whether it took it. `parts` takes the place of a native function
     that does not exist, as for a fusion that only Hopper has, and is made of other operators.
+    `offer` is like `hopper`, for a function that every GPU has.
 
     `module` names the GPU's native module, for an operator that a dense decoder does not need. `cpu` is
     what runs on a CPU, if no native function does: a function that is called like a kernel, or the reference.
@@ -103,6 +104,7 @@ class Operator:
         reference: Callable[..., Any],
         triton: str | None = None,
         hopper: str | None = None,
+        offer: str | None = None,
         parts: Callable[..., None] | None = None,
         module: str | None = None,
         cpu: Callable[..., None] | Literal["reference"] | None = None,
@@ -118,7 +120,7 @@ class Operator:
         self.attempts: dict[torch.device, Callable[..., bool]] = {}
         self._attempt = attempt
         self._triton = triton
-        self._hopper = hopper
+        self._offered_to = hopper or offer
         self._parts = parts
         self._module = module
         self._cpu = self._run_reference if isinstance(cpu, str) else cpu
@@ -193,8 +195,8 @@ class Operator:
             kernel = self._parts
         else:
             kernel = getattr(library, self.name)
-        if self._hopper and hasattr(library, self._hopper):
-            kernel = functools.partial(_offer, getattr(library, self._hopper), kernel)
+        if self._offered_to and hasattr(library, self._offered_to):
+            kernel = functools.partial(_offer, getattr(library, self._offered_to), kernel)
         if self._attempt:
             self.attempts[device] = getattr(library, self._attempt)
         self._kernels[device] = kernel

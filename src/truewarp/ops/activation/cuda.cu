@@ -1,4 +1,4 @@
-#include "activate.cuh"
+#include "gate.cuh"
 #include "truewarp/cuda/teams.cuh"
 
 namespace truewarp {
@@ -43,26 +43,8 @@ struct ActivateGate {
     Packs<T, kPacks> gates = share.load(gate);
     const Packs<T, kPacks> ups = share.load(up);
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) gates[i] = gated(gates[i], ups[i]);
+    for (int i = 0; i < kPacks; ++i) gates[i] = gate_pack<kKind>(gates[i], ups[i], limit);
     share.store(target, gates);
-  }
-
-  __device__ Pack<T> gated(const Pack<T>& gate, const Pack<T>& up) const {
-    Floats values = widen(gate), factors = widen(up);
-    if (limit < INFINITY) {
-      // Comparisons, because fminf and fmaxf would hide a NaN.
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) {
-        values[i] = values[i] > limit ? limit : values[i];
-        factors[i] = fabsf(factors[i]) > limit ? copysignf(limit, factors[i]) : factors[i];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      values[i] =
-          activate<kKind, T>(values[i]) * (kKind == Kind::kClampedSwiglu ? factors[i] + 1.0f : factors[i]);
-    }
-    return round_to<T>(values);
   }
 };
 

@@ -1,4 +1,4 @@
-#include "normalize.cuh"
+#include "add.cuh"
 #include "usual.h"
 
 namespace truewarp {
@@ -78,19 +78,6 @@ struct SumJob {
   Job<T> job;
   Rows<T> residual, total;
 };
-
-template <typename T>
-__device__ __forceinline__ HeldPacks<T> add(HeldPacks<T> left, const HeldPacks<T>& right) {
-#pragma unroll
-  for (int pack = 0; pack < kHeldPacks; ++pack) {
-    Floats sum = widen(left[pack]);
-    const Floats other = widen(right[pack]);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) sum[i] += other[i];
-    left[pack] = round_to<T>(sum);
-  }
-  return left;
-}
 
 template <typename T, bool kWhole>
 __global__ void __launch_bounds__(kMaxThreads) add_and_normalize(const __grid_constant__ SumJob<T> sum) {

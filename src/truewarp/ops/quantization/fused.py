@@ -1,4 +1,8 @@
-"""Operators that quantise their result before it reaches memory."""
+"""Operators that quantise their result before it reaches memory.
+
+A GPU takes one launch for aligned 16-bit rows of up to 16,384 columns, in multiples of 16. Anything else runs
+as the two operators, which gives the same bits.
+"""
 
 from typing import Any, Unpack, overload
 
@@ -46,7 +50,8 @@ _RMS_NORM_QUANTIZE = Operator(
     outputs=f"{OUTPUTS}, Tensor? total",
     reference=reference.rms_norm_quantize,
     module="quantized",
-    cpu=_norm_in_parts,
+    offer="try_rms_norm_quantize",
+    parts=_norm_in_parts,
     differentiable=False,
 )
 _GATED_ACTIVATION_QUANTIZE = Operator(
@@ -55,7 +60,8 @@ _GATED_ACTIVATION_QUANTIZE = Operator(
     outputs=OUTPUTS,
     reference=reference.gated_activation_quantize,
     module="quantized",
-    cpu=_activation_in_parts,
+    offer="try_gated_activation_quantize",
+    parts=_activation_in_parts,
     differentiable=False,
 )
 

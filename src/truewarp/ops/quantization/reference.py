@@ -56,8 +56,7 @@ def _for_tiles(scales: Tensor) -> Tensor:
 
 
 def _scale_for(extent: Tensor, steps: float, power_of_two: bool, smallest: float = SMALLEST_SCALE) -> Tensor:
-    # On a GPU, torch would multiply by the reciprocal of a plain number.
-    scale = extent.clamp(min=smallest * steps) / extent.new_full((), steps)
+    scale = (extent * (1 / steps)).clamp(min=smallest)
     if power_of_two:
         mantissa = (1 << _MANTISSA_BITS) - 1
         scale = ((scale.view(torch.int32) + mantissa) & ~mantissa).view(torch.float32)

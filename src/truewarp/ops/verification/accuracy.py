@@ -1,7 +1,7 @@
 """An operator's error against float64, beside plain PyTorch's in the same dtype."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from truewarp.ops.dispatch import Operator, use_reference
-from truewarp.ops.verification.suite import Call, Outputs
+from truewarp.ops.quantization import Quantized, dequantize
+from truewarp.ops.verification.suite import Call, Outputs, poisoned_allocations
 from truewarp.ops.verification.views import map_tensors
 
 # How many times plain PyTorch's error an operator may have.
@@ -42,10 +43,28 @@ def exact(call: Call) -> Outputs:
         return call.invoke()
 
 
+def _decoding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `Quantized` result is judged by the tensor that it stands for."""
+
+    def decode(returned: Any) -> Any:
+        if isinstance(returned, tuple):
+            return tuple(map(decode, returned))
+        return dequantize(returned, out_dtype=torch.float32) if isinstance(returned, Quantized) else returned
+
+    return lambda **arguments: decode(function(**arguments))
+
+
+def found(call: Call) -> Outputs:
+    """Return the kernel's outputs, in which whatever it failed to write is NaN."""
+    fresh = call.fresh()
+    with poisoned_allocations():
+        return fresh.invoke(_decoding(call.suite.function))
+
+
 def plain(call: Call) -> Outputs:
     """Return plain PyTorch's outputs in the call's own dtype."""
     with use_reference():
-        return call.fresh().invoke(call.suite.plain)
+        return call.fresh().invoke(_decoding(call.suite.plain or call.suite.function))
 
 
 def _ulp(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -93,7 +93,8 @@ class Suite:
     empty: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"rows": 0})
     # Plain PyTorch, for an operator whose reference is not what a user of torch would run.
     plain: Callable[..., Any] | None = None
-    # For a function that is made of several operators, a reference that takes the same arguments.
+    # For a function that is made of several operators, or that quantises its result, an exact reference that
+    # takes the same arguments.
     reference: Callable[..., Any] | None = None
     # The suite's name, where one function has a suite for each kind of operand.
     label: str | None = None

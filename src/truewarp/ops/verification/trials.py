@@ -90,7 +90,8 @@ class Trial:
 
 
 def _check_accuracy(call: Call, outcome: Outcome) -> None:
-    for index, outputs in enumerate(zip(call(), accuracy.plain(call), accuracy.exact(call), strict=True)):
+    results = accuracy.found(call), accuracy.plain(call), accuracy.exact(call)
+    for index, outputs in enumerate(zip(*results, strict=True)):
         ratio, fault = accuracy.judge(*outputs)
         outcome.error_ratio = max(outcome.error_ratio, ratio)
         if fault:

@@ -1,0 +1,95 @@
+// From a thread's runs to their codes, by way of their groups' scales. Neighbouring lanes hold a group.
+#pragma once
+
+#include "target.cuh"
+
+namespace truewarp::quantization {
+
+// Where a thread's `kRuns` runs lie. The members of a team are a block's x, and take neighbouring runs.
+template <int kRuns, bool kWhole>
+struct Place {
+  using Index = std::conditional_t<kWhole, uint32_t, int64_t>;
+  uint32_t row;
+  // Counted in runs.
+  Index first, width;
+  // Without it, the thread only keeps the others company: it stores nothing.
+  bool wanted;
+
+  __device__ Index index(int run) const { return first + run * blockDim.x; }
+  __device__ bool is_inside(int run) const { return index(run) < width; }
+  __device__ bool stores(int run) const { return wanted && is_inside(run); }
+  // A whole run past the end reads the row's first in its place.
+  __device__ Index column(int run) const { return (kWhole && !is_inside(run) ? 0 : index(run)) * kRunSize; }
+
+  template <typename T>
+  __device__ void load(const Row<T>& from, Run<T> (&runs)[kRuns]) const {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) runs[i] = load_run<kWhole>(from, column(i));
+  }
+
+  // Has the addresses worked out here, and not where they are first needed.
+  template <typename T>
+  __device__ void locate(const Row<T>& in) const {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) compute_now(in.data + column(i));
+  }
+};
+
+// Finds the scale of each run's group of 2^`bits` runs by `rule`, and stores the parts of it that are named.
+template <bool kWide, bool kNarrow, typename T, int kRuns, bool kWhole, typename Rule>
+__device__ __forceinline__ void scale_groups(const Target& target, const Place<kRuns, kWhole>& place,
+                                             const Run<T> (&runs)[kRuns], int bits, Rule rule,
+                                             Scale (&scales)[kRuns]) {
+  constexpr bool kTwoSided = kWide && kNarrow;
+  Extent<kTwoSided> extents[kRuns];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) extents[i] = extent_of<kTwoSided>(runs[i], place.is_inside(i));
+#pragma unroll
+  for (int level = 0; 1 << level < kGroupLanes; ++level) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (level < bits) extents[i].include_lane_at(1 << level);
+    }
+  }
+  const Row<float> wide = kWide ? target.wide[place.row] : Row<float>{};
+  const Row<int8_t> narrow = kNarrow ? target.narrow[place.row] : Row<int8_t>{};
+  const bool leads = (threadIdx.x & ((1 << bits) - 1)) == 0;
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    scales[i] = rule(extents[i]);
+    if (kWide && leads && place.stores(i)) wide[place.index(i) >> bits] = scales[i].wide;
+    if (kNarrow && leads && place.stores(i)) narrow[place.index(i) >> bits] = scales[i].narrow;
+  }
+}
+
+// `of_row` is the row's scale, where it has one. The whole warp must take part.
+template <typename T, int kRuns, bool kWhole>
+__device__ __forceinline__ void quantize_runs(const Target& target, const Place<kRuns, kWhole>& place,
+                                              const Run<T> (&runs)[kRuns], Scale of_row,
+                                              const Row<uint8_t>& values) {
+  Scale scales[kRuns];
+  if (target.group_bits < 0) {
+    if (target.given_wide) of_row.multiplier = 1.0f / of_row.wide;
+#pragma unroll
+    for (Scale& scale : scales) scale = of_row;
+  } else if (target.format == Format::kNvfp4) {
+    const float inverse = 1.0f / (6.0f * of_row.wide);
+    const auto rule = [&](Extent<false> extent) { return nvfp4_scale(extent[0], of_row.wide, inverse); };
+    scale_groups<false, true>(target, place, runs, 0, rule, scales);
+  } else if (target.format == Format::kMxfp4) {
+    const auto rule = [](Extent<false> extent) { return mxfp4_scale(extent[0]); };
+    scale_groups<false, true>(target, place, runs, 1, rule, scales);
+  } else if (target.has_zeros()) {
+    scale_groups<true, true>(target, place, runs, target.group_bits, target.wide_rule, scales);
+  } else {
+    scale_groups<true, false>(target, place, runs, target.group_bits, target.wide_rule, scales);
+  }
+  switch_code(target.format, [&](auto code) {
+    constexpr Code kCode = decltype(code)::value;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      store_codes<kCode, kWhole>(values, place.index(i), encode<kCode>(runs[i], scales[i]), place.stores(i));
+  });
+}
+
+}  // namespace truewarp::quantization
