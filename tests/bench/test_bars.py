@@ -8,6 +8,8 @@ from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
 from truewarp.bench.workloads import (
     DETERMINISTIC_FLASH,
+    PATCHED_ROLLOUTS,
+    QUANTIZED_ROLLOUTS,
     ROLLOUT_PEER,
     ROLLOUTS,
     TRAINING,
@@ -30,7 +32,7 @@ def rows():
         for job in jobs
         if job.group not in ("generate", "start")
     }
-    for load in ROLLOUTS:
+    for load in ROLLOUTS + PATCHED_ROLLOUTS + QUANTIZED_ROLLOUTS:
         found[load.name].facts = {
             "batch": load.batch,
             "tokens": 512 * load.batch,

@@ -227,12 +227,13 @@ def test_only_the_needed_files_are_downloaded(hub):
     )
 
 
-def test_a_gguf_file_is_fetched_alone(hub):
+def test_a_gguf_file_is_fetched_with_its_other_parts_alone(hub):
     remote, cache = hub
-    for name in ("model[1].gguf", "model1.gguf"):
+    parts = ["model[1]-00001-of-00002.gguf", "model[1]-00002-of-00002.gguf"]
+    for name in (*parts, "model1-00001-of-00002.gguf"):
         (remote / name).touch()
-    assert find_gguf("owner/tiny/model[1].gguf", None) == cache / "model[1].gguf"
-    assert [path.name for path in cache.iterdir()] == ["model[1].gguf"]
+    assert find_gguf(f"owner/tiny/{parts[0]}", None) == cache / parts[0]
+    assert sorted(path.name for path in cache.iterdir()) == parts
     assert_refused("owner/tiny/other.gguf", "owner/tiny has no file other.gguf")
     assert_refused(remote / "other.gguf", "no such file")
     assert_refused(cache, "config.json is missing; name one of its .gguf files")

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,9 @@ def find_gguf(name: str | os.PathLike[str], revision: str | None) -> Path | None
     if path.is_absolute() or len(path.parts) < 3 or path.parent.is_dir():
         raise InputError("no such file")
     repository, inside = "/".join(path.parts[:2]), "/".join(path.parts[2:])
-    fetched = _download(repository, revision, [glob.escape(inside)], tqdm, "file") / inside
+    # The first file of a split model brings the others.
+    pattern = re.sub(r"-00001(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(inside))
+    fetched = _download(repository, revision, [pattern], tqdm, "file") / inside
     if not fetched.is_file():
         raise InputError(f"{repository} has no file {inside}")
     return fetched
