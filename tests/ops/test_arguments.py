@@ -6,21 +6,16 @@ import pytest
 import torch
 
 from truewarp.ops.verification.invariance import difference
-from truewarp.ops.verification.views import duplicate, map_tensors, padded, reordered, stepped
+from truewarp.ops.verification.views import duplicate, map_tensors, padded, reordered, stepped, tensors_in
 
 takes_out = pytest.mark.trials(where=lambda trial: not trial.suite.writes)
 
 
-def _tensors(call):
-    found = []
-    map_tensors(found.append, tuple(call.arguments.values()))
-    return found
-
-
-def _out_for(call, outputs):
+def _out_for(call):
     """Optional outputs, such as the log-sum-exp, have no place in `out`."""
     has_extra = any(value for name, value in call.arguments.items() if name.startswith("return_"))
-    return outputs[0] if has_extra or len(outputs) == 1 else outputs
+    returned = call.suite.function(**call.arguments)
+    return returned[0] if has_extra else returned
 
 
 @takes_out
@@ -28,13 +23,12 @@ def _out_for(call, outputs):
 def test_out_is_filled_and_its_gaps_are_not(typical, layout):
     call = typical.call()
     expected = call()
-    wanted = _out_for(call, expected)
+    wanted = _out_for(call)
     out = map_tensors(lambda tensor: layout(torch.full_like(tensor, 77)), wanted)
     returned = call(out=out)
 
     assert difference(returned, expected) is None
-    given = out if isinstance(out, tuple) else (out,)
-    for buffer, result, values in zip(given, returned, expected, strict=False):
+    for buffer, result, values in zip(tensors_in(out), returned, expected, strict=False):
         assert result is buffer
         assert difference([buffer._base], [layout(values)._base]) is None
 
@@ -46,7 +40,7 @@ def test_out_may_be_the_input(trial):
     expected = call()
     inputs = tuple(call[name] for name in trial.suite.in_place)
     assert difference(call(out=inputs if len(inputs) > 1 else inputs[0]), expected) is None
-    assert difference(_tensors(call)[:1], expected[:1]) is None
+    assert difference(call.tensors()[:1], expected[:1]) is None
 
 
 @pytest.mark.trials(where=lambda trial: trial.suite.name == "rope_write_kv" and trial.case.small)
@@ -61,9 +55,9 @@ def test_fused_rope_may_overwrite_q_and_leaves_k_alone(trial):
 @takes_out
 def test_inputs_are_left_alone(typical):
     call = typical.call()
-    before = _tensors(call.map(duplicate))
+    before = call.map(duplicate).tensors()
     call()
-    assert difference(_tensors(call), before) is None
+    assert difference(call.tensors(), before) is None
 
 
 @pytest.mark.trials(where=lambda trial: trial.suite.name != "permute")  # It still has its offsets.

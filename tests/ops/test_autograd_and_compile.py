@@ -7,7 +7,6 @@ from truewarp import ops
 from truewarp.ops.verification.gradients import floats_of
 from truewarp.ops.verification.invariance import difference
 from truewarp.ops.verification.suite import Draw
-from truewarp.ops.verification.views import map_tensors
 
 differentiable = pytest.mark.trials(where=lambda trial: trial.suite.differentiable and not trial.suite.writes)
 
@@ -22,9 +21,8 @@ def _compiled(function, backend="aot_eager"):
 
 
 def _with_leaves(trial):
-    call, leaves = trial.call(), []
-    map_tensors(leaves.append, tuple(call.arguments.values()))
-    return call, [leaf.requires_grad_() for leaf in leaves if leaf.dtype == trial.dtype]
+    call = trial.call()
+    return call, [leaf.requires_grad_() for leaf in call.tensors() if leaf.dtype == trial.dtype]
 
 
 def _gradients(outputs, leaves):

@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
+from truewarp.ops import Quantized
 from truewarp.ops.verification.suite import Draw
 from truewarp.ops.verification.trials import suites
-from truewarp.ops.verification.views import map_tensors
+from truewarp.ops.verification.views import map_tensors, tensors_in
 
 # No kernel runs, so one device is enough.
 pytestmark = pytest.mark.trials(where=lambda trial: trial.device.type == "cpu")
@@ -19,12 +20,24 @@ _PER_ROW = {
 
 
 def _tensor_names(call):
-    return [name for name, value in call.arguments.items() if isinstance(value, torch.Tensor | tuple)]
+    return [name for name, value in call.arguments.items() if tensors_in(value)]
+
+
+def _changed(change, value):
+    """A `Quantized` refuses most changes itself. The operator then gets a changed tensor in its place."""
+    if isinstance(value, tuple):
+        return tuple(_changed(change, member) for member in value)
+    try:
+        return map_tensors(change, value)
+    except (TypeError, ValueError, NotImplementedError):
+        assert isinstance(value, Quantized)
+        return change(torch.zeros(value.shape, dtype=value.dtype))
 
 
 def _refused_by_name(call, name, change):
+    changed = call.replace(**{name: _changed(change, call[name])})
     try:
-        call.map(change, [name]).invoke()
+        changed.invoke()
     except (TypeError, ValueError) as error:
         return re.match(rf"{name}\b", str(error)) is not None
     return False
@@ -49,11 +62,14 @@ def test_a_wrong_rank_is_named(typical):
     call = typical.call()
     changes = (lambda tensor: tensor[None, None], lambda tensor: tensor.new_zeros(()))
     for name in _tensor_names(call):
-        if (typical.suite.name, name) != ("embedding", "tokens"):
+        if (typical.suite.function.__name__, name) != ("embedding", "tokens"):
             assert any(_refused_by_name(call, name, change) for change in changes), name
 
 
-@pytest.mark.trials(where=lambda trial: trial.suite.name not in ("gelu", "gated_activation"))
+_ONE_TENSOR = ("gelu", "gated_activation", "quantize", "dequantize", "gated_activation_quantize")
+
+
+@pytest.mark.trials(where=lambda trial: trial.suite.function.__name__ not in _ONE_TENSOR)
 def test_a_wrong_device_is_named(typical):
     call = typical.call()
     unnamed = [
@@ -79,9 +95,9 @@ def test_a_wrong_device_is_named(typical):
 def test_a_wrong_out_is_named(typical, change):
     call = typical.call()
     call = call.replace(**{name: False for name in call.arguments if name.startswith("return_")})
-    outputs = call()
+    out = _changed(change, call.suite.function(**call.arguments))
     with pytest.raises((TypeError, ValueError), match=r"^out\b"):
-        call(out=map_tensors(change, outputs if len(outputs) > 1 else outputs[0]))
+        call(out=out)
 
 
 def _shorter(dimension):

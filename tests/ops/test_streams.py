@@ -4,16 +4,12 @@ import pytest
 import torch
 
 from truewarp.ops.verification.invariance import difference
-from truewarp.ops.verification.views import map_tensors
 
 pytestmark = pytest.mark.trials(where=lambda trial: trial.device.type == "cuda")
 
 
 def _overwrite(call, source):
-    targets, values = [], []
-    map_tensors(targets.append, tuple(call.arguments.values()))
-    map_tensors(values.append, tuple(source.arguments.values()))
-    for target, value in zip(targets, values, strict=True):
+    for target, value in zip(call.tensors(), source.tensors(), strict=True):
         target.copy_(value)
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from truewarp.ops.checks import FLOATS
-from truewarp.ops.quantization.quantized import Quantized, tensors_of
-from truewarp.ops.verification.views import duplicate, map_tensors
+from truewarp.ops.quantization.quantized import Quantized
+from truewarp.ops.verification.views import duplicate, map_tensors, tensors_in
 
 BF16, FP16, FP32 = (torch.bfloat16,), (torch.float16,), (torch.float32,)
 
@@ -119,14 +119,6 @@ def poisoned_allocations() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-def _flatten(returned: Any) -> Outputs:
-    if isinstance(returned, Quantized):
-        return tuple(tensors_of(returned).values())
-    if isinstance(returned, Tensor):
-        return (returned,)
-    return tuple(tensor for member in returned or () for tensor in _flatten(member))
-
-
 @dataclasses.dataclass(frozen=True)
 class Call:
     """An operator with its arguments."""
@@ -146,10 +138,14 @@ class Call:
         chosen = [name for name in self.arguments if names is None or name in names]
         return self.replace(**{name: map_tensors(change, self[name]) for name in chosen})
 
+    def tensors(self) -> Outputs:
+        """Return every tensor of the arguments."""
+        return tensors_in(list(self.arguments.values()))
+
     def invoke(self, function: Callable[..., Any] | None = None) -> Outputs:
         """Call the operator, or `function` in its place, and do nothing else."""
         returned = (function or self.suite.function)(**self.arguments)
-        return (*_flatten(returned), *(self[name] for name in self.suite.writes))
+        return (*tensors_in(returned), *(self[name] for name in self.suite.writes))
 
     def only(self, rows: slice | Tensor) -> "Call":
         """Return this call on some of its rows."""

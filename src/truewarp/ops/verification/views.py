@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truewarp.ops.quantization.quantized import Quantized, map_parts
+from truewarp.ops.quantization.quantized import Quantized, map_parts, tensors_of
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -16,6 +16,15 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map_tensors(change, member) for member in value)
     return change(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> tuple[Tensor, ...]:
+    """Return the tensors of a tensor, a `Quantized` or a sequence of them, in order."""
+    if isinstance(value, Quantized):
+        return tuple(tensors_of(value).values())
+    if isinstance(value, (tuple, list)):
+        return tuple(tensor for member in value for tensor in tensors_in(member))
+    return (value,) if isinstance(value, Tensor) else ()
 
 
 def duplicate(tensor: Tensor) -> Tensor:
