@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts, scaled
+from truewarp.bench import experts, quantizing, scaled
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -167,6 +167,12 @@ def _attention_training_bars() -> Iterator[Bar]:
     yield Bar(work, "the unshared call", names(shared=True), _against(UNSHARED), each=2.0)
 
 
+def _quantizing_bar() -> Bar:
+    large = [each for each in quantizing.workloads() if each.parameters["rows"] == quantizing.MANY_ROWS]
+    rows = [each.name for each in large if each.operator != "dequantize"]
+    return _share_bar("quantize and its fused forms, 16,384 rows", "copy bandwidth", rows, 0.8, aim=0.95)
+
+
 def _moe_bars() -> Iterator[Bar]:
     peer = f"{experts.PEER} with compiled routing"
     for first, last, bar in ((1, 64, 1.2), (128, 8192, 1.0)):
@@ -215,6 +221,7 @@ def bars() -> list[Bar]:
         *_loss_bars(),
         *_training_step_bars(),
         *_attention_training_bars(),
+        _quantizing_bar(),
         *_moe_bars(),
         *_scaled_bars(),
         *_host_bars(),

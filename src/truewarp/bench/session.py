@@ -16,6 +16,7 @@ from truewarp.bench import (
     losses,
     operators,
     processes,
+    quantizing,
     rollouts,
     routing,
     scaled,
@@ -90,6 +91,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(scaled.GROUP, each.shape, functools.partial(scaled.measure, each, device))
             for each in scaled.works()
+        ]
+        jobs += [
+            Job(each.operator, each.shape, functools.partial(quantizing.measure, each, device))
+            for each in quantizing.workloads()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
