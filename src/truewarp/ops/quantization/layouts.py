@@ -42,7 +42,11 @@ def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
 
 def check_block(format: str, block: Any) -> Block:
     blocks = LAYOUTS[format].blocks
-    if not isinstance(block, tuple) or block not in blocks:
+    if (
+        not isinstance(block, tuple)
+        or block not in blocks
+        or not all(isinstance(size, int) for size in block)
+    ):
         raise ValueError(f"block must be {' or '.join(map(str, blocks))} in {format}, not {block!r}")
     return block
 
