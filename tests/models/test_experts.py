@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -94,23 +95,45 @@ def test_that_match_fails_with_wrong_routing(tiny):
         assert distance(broken, stock) > 100 * FP32_TOLERANCE, change
 
 
+def follow_routing(leader, *followers):
+    """Make stock models choose the experts that `leader` has just chosen, and weigh them for themselves."""
+
+    def follow(chosen, router, inputs, outputs):
+        ids = chosen.pop(0)
+        weights = outputs[0].float().softmax(-1).gather(1, ids)
+        if getattr(router, "norm_topk_prob", True):
+            weights = weights / weights.sum(1, keepdim=True)
+        return outputs[0], weights.to(outputs[1].dtype), ids
+
+    for name, router in leader.named_modules():
+        for follower in followers if name.endswith(".gate") else ():
+            chosen = []
+            router.register_forward_hook(
+                lambda _, __, outputs, chosen=chosen: chosen.append(outputs[2].long())
+            )
+            follower.get_submodule(name).register_forward_hook(partial(follow, chosen))
+
+
 def test_bf16_is_as_accurate_as_transformers(tiny, device):
     stock = copy.deepcopy(tiny[1]).to(device)
     for parameter in stock.parameters():
         parameter.data = parameter.data.bfloat16()
-    exact = copy.deepcopy(stock).float()
+    exact, patched = copy.deepcopy(stock).float(), truewarp.patch(copy.deepcopy(stock))
     model = truewarp.load_model(tiny[0], device=device, dtype=torch.bfloat16)
-    sequences, results = random_prompts([128] * 4), []
-    for each in (exact, stock, model):
+    # Any rounding sends a few tokens to other experts, and that luck would outweigh all other errors.
+    follow_routing(patched, stock, exact)
+    sequences, results = random_prompts([128] * 2), []
+    for each in (patched, model, stock, exact):
         scores = (
             torch.cat(model.logprobs(sequences)) if each is model else transformers_logprobs(each, sequences)
         )
         backward(scores)
         gradients = [gradient.flatten() for _, gradient in sorted(gradients_of(each).items())]
         results.append((scores.detach(), torch.cat(gradients)))
-    # Rounding sends a few tokens to other experts on either side, which would decide any largest error.
-    for truth, theirs, ours in zip(*results, strict=True):
-        assert (ours - truth).abs().mean() <= 1.5 * (theirs - truth).abs().mean() < 0.5 * truth.abs().mean()
+    for *ours, theirs, truth in zip(*results, strict=True):
+        assert (
+            max((each - truth).norm() for each in ours) <= 1.5 * (theirs - truth).norm() < 0.1 * truth.norm()
+        )
 
 
 def test_experts_load_one_by_one_and_fused(tiny, tmp_path):
