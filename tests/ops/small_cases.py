@@ -22,6 +22,7 @@ BACKWARD = (
     "gated_activation",
     "gelu",
     "attention",
+    "route",
     "permute",
     "combine",
 )

@@ -88,15 +88,11 @@ def test_replicas_share_an_experts_load_and_counts_add_up(device):
     assert too_few.tolist() == [counts[0, 0] - 1, 3000, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("operator", "parameters"),
-    [
-        ("route", {"rows": 37, "experts": 16, "top_k": 4, "copies": 3}),
-        ("permute", {"rows": 37, "width": 20, "experts": 7, "top_k": 3, "stray": 2}),
-    ],
-)
-def test_gradients_with_replicas_and_dropped_copies(operator, parameters):
-    assert list(gradients.faults(suites()[operator].call(Draw("cpu", torch.float32), **parameters))) == []
+def test_a_dropped_copy_has_no_gradient():
+    call = suites()["permute"].call(
+        Draw("cpu", torch.float32), rows=37, width=20, experts=7, top_k=3, stray=2
+    )
+    assert list(gradients.faults(call)) == []
 
 
 def test_combine_undoes_permute_and_reads_no_other_row(device):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ _TOKENS = (1, 64, 512, 8192)
 # cache, where a model's previous kernel would have left them.
 _MOST_COPIES = 128
 # The hidden size and experts of each model, and its router's options. Both choose 8.
-_MODELS = {
+_MODELS: dict[str, tuple[int, int, dict[str, Any]]] = {
     "Qwen3-30B-A3B": (2048, 128, {}),
     "DeepSeek-V3": (
         7168,

@@ -123,7 +123,7 @@ def route(
     inputs = (logits, top_k, score, bool(renormalize), scale, bias, groups, top_groups, replicas)
     weights, experts, _ = _ROUTE(inputs, (weights, experts, chosen), callers_out=out is not None)
     if counts is not None:
-        _COUNT((experts,), (counts,), callers_out=True)
+        _COUNT((experts.contiguous(),), (counts,), callers_out=True)
     return weights, experts
 
 

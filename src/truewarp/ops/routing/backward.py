@@ -1,6 +1,7 @@
 """The gradients of routing. `permute` and `combine` are each other's transposes."""
 
 from collections.abc import Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from truewarp.ops.routing import launch, reference
 def route(logits: Tensor, top_k: int, score: str, renormalize: bool, scale: float, *rest: Any) -> Gradients:
     """The experts are those that the kernel chose: at a near tie the reference might choose others."""
     *_, experts, chosen, upstream, _ = rest
-    ids = (experts if chosen is None else chosen).long()
-    pull_back = torch.func.vjp(
-        lambda varied: reference.weigh(varied, ids, score, renormalize, scale), logits
-    )[1]
-    return {"logits": pull_back(upstream[0])[0]}
+    ids = experts if chosen is None else chosen
+    if logits.device.type == "cpu":
+        weigh = partial(reference.weigh, chosen=ids.long(), score=score, renormalize=renormalize, scale=scale)
+        return {"logits": torch.func.vjp(weigh, logits)[1](upstream[0])[0]}
+    gradient = logits.new_empty(logits.shape)
+    kernel = native.kernel("route_backward", logits.device, "experts")
+    kernel(logits, ids, score, renormalize, scale, upstream[0], gradient)
+    return {"logits": gradient}
 
 
 def permute_saves(x: Tensor, experts: Tensor, expert_count: int, *outputs: Tensor) -> Sequence[Any]:

@@ -62,9 +62,10 @@ def _at_any_size(call: Call) -> Comparisons:
         yield f"the first {count} tokens", call(x=x[:count], experts=ids[:count]), cut
 
 
-_DEEPSEEK = {"score": "sigmoid", "renormalize": True, "scale": 2.5, "biased": True}
+_DEEPSEEK: Arguments = {"score": "sigmoid", "renormalize": True, "scale": 2.5, "biased": True}
 _ROUTE = [
-    Case("sigmoid with a bias", in_any_layout, typical=True, rows=37, experts=64, top_k=6, **_DEEPSEEK),
+    Case("replicas", in_any_layout, typical=True, rows=37, experts=64, top_k=4, copies=3),
+    Case("sigmoid with a bias", in_any_layout, rows=37, experts=64, top_k=6, **_DEEPSEEK),
     Case("softmax", in_any_layout, rows=37, experts=128, top_k=8),
     Case("renormalised", in_any_layout, rows=37, experts=8, top_k=2, renormalize=True),
     Case("groups", in_any_layout, rows=37, experts=256, top_k=8, groups=8, top_groups=4, **_DEEPSEEK),
@@ -74,7 +75,6 @@ _ROUTE = [
     Case("a biased softmax", rows=37, experts=61, top_k=3, biased=True, renormalize=True),
     Case("ties and masks", rows=37, experts=45, top_k=32, odd=True),
     Case("the most experts", rows=37, experts=1024, top_k=32, score="sigmoid"),
-    Case("replicas", in_any_layout, rows=37, experts=64, top_k=4, copies=3),
     Case("many rows", *SCHEDULES, small=False, rows=4099, experts=60, top_k=4, copies=3),
     Case(
         "many biased rows", *SCHEDULES, small=False, dtypes=FP32, rows=300, experts=40, top_k=4, **_DEEPSEEK

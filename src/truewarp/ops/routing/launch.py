@@ -22,4 +22,4 @@ def permute(
     chunk_counts = (
         torch.empty((chunks, expert_count), dtype=torch.int32, device=x.device) if chunks > 1 else None
     )
-    kernel(x, experts, chunk_counts, rows, offsets, places)
+    kernel(x, experts.contiguous(), chunk_counts, rows, offsets, places)

@@ -5,6 +5,8 @@
 namespace truewarp {
 namespace {
 
+constexpr int kIdsAtOnce = 4;
+
 template <typename T>
 struct FewCopies {
   Choices choices;
@@ -32,9 +34,14 @@ __global__ void __launch_bounds__(kTeamBlockThreads) permute_few(const __grid_co
 
   const uint32_t id = has_copy ? choices[copy] : blockIdx.x - choices.copies;
   int place = 0;
-#pragma unroll 4
-  for (uint32_t other = threadIdx.x; other < choices.copies; other += kTeamBlockThreads)
-    place += choices[other] < id + (other < copy);
+  for (uint32_t first = threadIdx.x; first < choices.copies; first += kIdsAtOnce * kTeamBlockThreads) {
+#pragma unroll
+    for (int i = 0; i < kIdsAtOnce; ++i) {
+      // Those past the end count as dropped, and so never come before.
+      const uint32_t other = first + i * kTeamBlockThreads;
+      place += choices[other] < id + (other < copy);
+    }
+  }
   place = team_reduce(place, Sum{}, kTeamBlockThreads);
   if (!has_copy) {
     if (threadIdx.x == 0) job.offsets[id] = place;
@@ -78,8 +85,7 @@ struct ScatterToken {
 
 // `chunk_counts` is dense int32 scratch space, [chunks, experts]. Without it, the copies are taken to be few.
 void permute(Tensor x, Tensor experts, MaybeTensor chunk_counts, Tensor rows, Tensor offsets, Tensor places) {
-  const Choices choices{Indices(experts), static_cast<uint32_t>(rows.size(0)),
-                        static_cast<uint32_t>(offsets.size(0) - 1)};
+  const Choices choices(experts, offsets.size(0) - 1);
   switch_float(x, [&](auto element) {
     using T = decltype(element);
     const RowArray<T, 1> sources(x), targets(rows);
@@ -120,8 +126,7 @@ __global__ void __launch_bounds__(kSortThreads) add_counts(const __grid_constant
 }
 
 void count_experts(Tensor experts, Tensor counts) {
-  const Choices choices{Indices(experts), static_cast<uint32_t>(experts.numel()),
-                        static_cast<uint32_t>(counts.size(0))};
+  const Choices choices(experts, counts.size(0));
   launch(add_counts, counts, ceil_div(choices.copies, kSortThreads), kSortThreads,
          Counting{choices, Elements<unsigned long long>(counts)});
 }

@@ -1,6 +1,7 @@
 // A warp routes a token. Its lanes hold the experts in order, a run of them each, and no run crosses from one
 // group into the next. The best are taken one at a time, and lane j weighs the j-th.
 #include "rules.h"
+#include "truewarp/cuda/approximate.cuh"
 #include "truewarp/cuda/reduce.cuh"
 #include "truewarp/cuda/teams.cuh"
 
@@ -105,9 +106,19 @@ __global__ void __launch_bounds__(kTeamBlockThreads) route_tokens(const __grid_c
 #pragma unroll
       for (int i = 0; i < kRun; ++i) biases[i] = rule.bias.first()[i < held ? first + i : 0];
     }
+    const auto rank_by = [&](auto score_of) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      ranks[i] = i < held ? rank_of(rule.score_of(logits[i], normalizer) + biases[i]) : kNoRank;
+      for (int i = 0; i < kRun; ++i) {
+        const uint32_t rank = rank_of(score_of(logits[i]) + biases[i]);
+        ranks[i] = i < held ? rank : kNoRank;
+      }
+    };
+    if (rule.score == Score::kSigmoid) {
+      // An exact division has a branch, which would make the scores wait for each other. These only choose.
+      rank_by([](float logit) { return fast_reciprocal(1.0f + expf(-logit)); });
+    } else {
+      rank_by([&](float logit) { return rule.score_of(logit, normalizer); });
+    }
   }
   if (rule.groups > 1 && !is_in_best_groups(ranks, group, 1 << job.lane_bits, rule.top_groups)) {
 #pragma unroll

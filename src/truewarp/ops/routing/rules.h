@@ -45,6 +45,9 @@ struct Normalizer {
   float peak = 0.0f, total = 1.0f;
 };
 
+// Added to the sum of a token's chosen scores, which may all have underflowed.
+constexpr float kLeastSum = 1e-20f;
+
 struct Rule {
   int top_k;
   Score score;
@@ -68,9 +71,8 @@ struct Rule {
     return sqrtf(logit > 20.0f ? logit : log1pf(expf(logit)));
   }
 
-  // `sum` is that of the chosen scores, which may all have underflowed.
   TW_INLINE float weight_of(float own, float sum) const {
-    return (renormalize ? own / (sum + 1e-20f) : own) * scale;
+    return (renormalize ? own / (sum + kLeastSum) : own) * scale;
   }
 
   // Taking turns would share the load better, but would make a token's replica depend on its batch.

@@ -12,12 +12,21 @@ constexpr int kSortThreads = 1024, kSortWarps = kSortThreads / kWarpSize;
 
 // The expert of each copy of a token, in the tokens' order. A dropped copy has the id `experts`.
 struct Choices {
-  Indices ids;
+  const int32_t* words;
+  bool wide;
   uint32_t copies, experts;
 
+  // `ids` is dense, and int32 or int64.
+  Choices(Tensor ids, uint32_t experts)
+      : words(static_cast<const int32_t*>(ids.data_ptr())),
+        wide(ids.dtype().bits == 64),
+        copies(Layout(ids, ids.ndim()).count()),
+        experts(experts) {}
+
   __device__ uint32_t operator[](uint32_t copy) const {
-    const uint64_t id = copy < copies ? ids[copy] : -1;
-    return id < experts ? id : experts;
+    const uint32_t low = copy < copies ? words[copy << wide] : -1;
+    const uint32_t high = copy < copies && wide ? words[2 * copy + 1] : 0;
+    return high == 0 ? min(low, experts) : experts;
   }
 };
 
