@@ -20,6 +20,7 @@ from truewarp.bench import (
     rollouts,
     routing,
     scaled,
+    sparse_and_dp4a,
     startup,
     timing,
     training,
@@ -95,6 +96,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.operator, each.shape, functools.partial(quantizing.measure, each, device))
             for each in quantizing.workloads()
+        ]
+        jobs += [
+            Job(each.group, each.shape, functools.partial(sparse_and_dp4a.measure, each, device))
+            for each in sparse_and_dp4a.works()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.

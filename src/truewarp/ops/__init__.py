@@ -6,6 +6,7 @@ cases that tests, `truewarp verify` and `truewarp bench` share.
 
 from truewarp.ops import gguf_blocks as gguf_blocks
 from truewarp.ops import scaled_gemm as scaled_gemm
+from truewarp.ops import sparse_gemm as sparse_gemm
 from truewarp.ops import weight_only  # noqa: F401  It enters its formats and products.
 from truewarp.ops.activation import gated_activation, gelu
 from truewarp.ops.gemm import gated_linear, linear
