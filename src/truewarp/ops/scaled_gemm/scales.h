@@ -34,6 +34,7 @@ class Blocks {
 
   TW_INLINE explicit operator bool() const { return data_ != nullptr; }
   TW_INLINE bool has_groups() const { return group_shift_ != kWholeRow; }
+  TW_INLINE int64_t row_stride() const { return row_stride_; }
 
   // Column k's entry is `offset(k)` further on.
   TW_INLINE const T* row(int expert, uint32_t row) const {

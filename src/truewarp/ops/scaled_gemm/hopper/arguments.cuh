@@ -26,13 +26,15 @@ struct Arguments {
   int64_t bias_stride;
   Float bias_type, out_type;
 
-  // The row of an expert's weights that gives a tile's column `index`. Past the edge it is the last.
-  __device__ int weight_row(Corner corner, int index) const {
-    const int half = index >= product.plan.out_width, columns = product.out.columns;
-    return half * columns + min(corner.column + index - half * product.plan.out_width, columns - 1);
+  // The output's columns from the one that a tile's row `index` of weights gives, to the edge.
+  __device__ int columns_from(Corner corner, int index) const {
+    const int out_width = product.plan.out_width;
+    return product.out.columns - corner.column - (index >= out_width ? index - out_width : index);
   }
-  __device__ int x_row(Corner corner, int index) const {
-    return min(corner.row + index, product.out.rows - 1);
+  // Where that row lies in an expert's weights. Past the edge it is the last of its half.
+  __device__ int weight_row(Corner corner, int index) const {
+    return (index >= product.plan.out_width ? 2 : 1) * product.out.columns -
+           max(columns_from(corner, index), 1);
   }
 };
 

@@ -26,7 +26,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, Ring<
     int zeros[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int x_row = arguments.x_row(tiles.corner, rows[r]);
+      const int x_row = min(tiles.corner.row + rows[r], arguments.product.out.rows - 1);
       by_row[r] = recipe.x_has_groups ? 1 : *arguments.scales.x.row(0, x_row);
       zeros[r] = recipe.has_zeros ? *arguments.scales.zeros.row(0, x_row) : 0;
     }

@@ -120,7 +120,9 @@ bool multiply(Tensor x_tensor, Tensor x_scales, const MaybeTensor& x_zeros, Tens
   if (!x.can_load() || !weight.can_load() || !gemm::is_in_pairs(out) || (span && x_zeros.has_value()))
     return false;
 
-  const bool in_blocks = weight_rows == kBlockRows && (halves == 1 || out->columns % kBlockRows == 0);
+  const bool in_blocks = weight_group && weight_rows > 1;
+  // A gate that ends within a block leaves the tiles of its two halves at unlike places in theirs.
+  if (in_blocks && (weight_rows != kBlockRows || (halves == 2 && out->columns % kBlockRows))) return false;
   const Scaling scaling = !span                        ? Scaling::kAtEnd
                           : !weight_group || in_blocks ? Scaling::kByHalves
                                                        : Scaling::kByColumns;

@@ -42,38 +42,45 @@ __device__ __forceinline__ void load_codes(const Arguments& arguments, Ring<kWid
 
 // Starts a copy of one scale, or writes zero if it is not `wanted`. Unlike the copy engine, it takes any
 // strides.
-__device__ __forceinline__ void copy_scale(float* target, const float* source, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(hopper::shared_address(target)),
-               "l"(source), "r"(wanted ? 4 : 0)
+__device__ __forceinline__ void copy_scale(uint32_t target, const float* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(wanted ? 4 : 0)
                : "memory");
 }
 
-// Gives each stage a scale for each span, even if this operand's groups are longer.
+// Gives each stage a scale for each span, even if this operand's groups are longer. A lane keeps to one span
+// and one half of the tile, so that its walk down the rows needs only additions: this loop can set a tile's
+// pace.
 template <Scaling kScaling, int kWidth, int kChunks>
 __device__ __forceinline__ void load_scales(const Arguments& arguments, Ring<kWidth, kChunks>& ring,
                                             Reserved reserved, bool of_x) {
-  constexpr int kColumnsApart = kScaling == Scaling::kByHalves ? kWidth / 2 : 1,
-                kStep = kChunks * kChunkBytes;
+  constexpr int kHalfWarp = kWarpSize / 2;
+  constexpr int kColumns = kScaling == Scaling::kByHalves ? 2 : kWidth, kStep = kChunks * kChunkBytes;
   const Plan& plan = arguments.product.plan;
   const Blocks<float>& scales = of_x ? arguments.scales.x : arguments.scales.weight;
-  const int count = of_x ? plan.height : kWidth / kColumnsApart;
-  // Neighbouring lanes take neighbouring spans, as most scales lie in memory.
-  const int lane = threadIdx.x % kWarpSize, span_shift = __ffs(kStep) - __ffs(arguments.recipe.span);
-  const int span = lane & ((1 << span_shift) - 1);
+  const int count = of_x ? plan.height : kColumns, span_shift = __ffs(kStep) - __ffs(arguments.recipe.span);
+  const int lane = threadIdx.x % kWarpSize, half = lane / kHalfWarp, span = lane & ((1 << span_shift) - 1);
+  const int first = lane % kHalfWarp >> span_shift, apart = kHalfWarp >> span_shift;
+  const uint32_t place = hopper::shared_address((of_x ? reserved.x_scales(0) : reserved.weight_scales(0)) +
+                                                span * Extras::pitch(count) + half * count / 2 + first);
+  const int64_t further = apart * scales.row_stride();
   for (Tiles tiles(arguments); tiles.advance();) {
+    const int top = tiles.corner.row + half * count / 2;
+    const int row = of_x ? top : arguments.weight_row(tiles.corner, half * kWidth / 2);
+    // What lies past an edge reaches only sums that are never stored.
+    const int left =
+        of_x ? arguments.product.out.rows - top : arguments.columns_from(tiles.corner, half * kWidth / 2);
+    const int end = min(count / 2, left);
+    const float* start = scales.row(tiles.expert, row) + first * scales.row_stride();
 #pragma unroll 1
     for (int step = 0; step < plan.steps; ++step, ring.advance()) {
       const int k = step * kStep + span * arguments.recipe.span;
       const bool wanted = k < arguments.depth;
-      const int64_t offset = scales.offset(wanted ? k : 0);
-      float* target = of_x ? reserved.x_scales(ring.stage()) : reserved.weight_scales(ring.stage());
+      const float* source = start + scales.offset(wanted ? k : 0);
+      uint32_t target = place + ring.stage() * arguments.extras.stage_bytes;
       ring.await_empty();
-#pragma unroll 2
-      for (int index = lane >> span_shift; index < count; index += kWarpSize >> span_shift) {
-        const int row = of_x ? arguments.x_row(tiles.corner, index)
-                             : arguments.weight_row(tiles.corner, index * kColumnsApart);
-        copy_scale(target + span * count + index, scales.row(tiles.expert, row) + offset, wanted);
-      }
+#pragma unroll 4
+      for (int index = first; index < end; index += apart, source += further, target += apart * sizeof(float))
+        copy_scale(target, source, wanted);
       ring.full().expect_vectors();
       __syncwarp();
       if (lane == 0) ring.full().arrive();

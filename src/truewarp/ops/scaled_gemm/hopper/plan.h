@@ -7,13 +7,13 @@ namespace truewarp::scaled_gemm {
 
 using gemm::kChunkBytes, gemm::Plan, gemm::Problem, gemm::StageShape;
 
-// How the sums along K meet their scales. Where two of these can serve a call, they give the same bits.
+// How the sums along K meet their scales.
 enum class Scaling {
   // int8 without groups, whose sums stay in the tensor cores' accumulator to the end.
   kAtEnd,
   // After each span, with at most one scale of the weights for each half of a tile.
   kByHalves,
-  // After each span, with one for each column.
+  // After each span, for weights whose every row has its own groups.
   kByColumns,
 };
 
@@ -51,9 +51,12 @@ struct Extras {
     const int columns = !recipe.weight_has_groups ? 0 : recipe.follows_blocks() ? 2 : shape.width;
     weight_sums = kTerms + recipe.has_terms * shape.width * 2 * sizeof(float);
     weight_scales = weight_sums + recipe.has_zeros * shape.width * sizeof(int);
-    x_scales = weight_scales + spans * columns * sizeof(float);
-    stage_bytes = spans * (columns + recipe.x_has_groups * height) * sizeof(float);
+    x_scales = weight_scales + spans * pitch(columns) * sizeof(float);
+    stage_bytes = spans * (pitch(columns) + pitch(recipe.x_has_groups * height)) * sizeof(float);
   }
+
+  // From one span's scales to the next's, with a gap that spreads the spans over the banks.
+  static TW_INLINE constexpr int pitch(int scales) { return scales > 2 ? scales + 2 : scales; }
 
   gemm::Reserve reserve() const { return {stage_bytes, weight_scales}; }
 

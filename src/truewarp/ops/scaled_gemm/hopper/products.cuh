@@ -56,7 +56,8 @@ __device__ __forceinline__ void sum_exactly(const Plan& plan, bool has_zeros, co
   constexpr int kRowsEach = ceil_div(kWidth, hopper::kWarpgroupSize);
   const int lane = threadIdx.x % kWarpSize, threads = plan.warps * kWarpSize;
   const bool releases = lane < plan.cluster;
-  int sums[kWidth / 2], weight_sums[kRowsEach] = {};
+  // Sums left undefined would keep their registers through the last tile's epilogue.
+  int sums[kWidth / 2] = {}, weight_sums[kRowsEach] = {};
   uint32_t previous = 0;
 #pragma unroll 1
   for (int step = 0; step < plan.steps; ++step, ring.advance()) {
@@ -64,7 +65,7 @@ __device__ __forceinline__ void sum_exactly(const Plan& plan, bool has_zeros, co
     ring.await_full();
     hopper::begin_products();
 #pragma unroll
-    for (int k = 0; k < kChunks * kChunkBytes; k += kMmaDepth) tiles.multiply(sums, k, 0, step > 0 || k > 0);
+    for (int k = 0; k < kChunks * kChunkBytes; k += kMmaDepth) tiles.multiply(sums, k, 0, true);
     hopper::commit_products();
     hopper::await_products<1>();
     if (releases && step > 0) ring.empty(previous).arrive_in(lane);
@@ -133,7 +134,8 @@ __device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& rec
 #pragma unroll
         for (int s = 0; s < kChunks && column == 0; ++s) {
           for (int r = 0; r < 2; ++r)
-            by_row[s][r] = recipe.x_has_groups ? x_scales[(first + s) * plan.height + rows[r]] : 1;
+            by_row[s][r] =
+                recipe.x_has_groups ? x_scales[(first + s) * Extras::pitch(plan.height) + rows[r]] : 1;
           if constexpr (kScaling == Scaling::kByHalves)
             by_half[s] = recipe.weight_has_groups ? weight_scales[first + s] : float2{1, 1};
         }
@@ -148,7 +150,8 @@ __device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& rec
             if constexpr (kScaling == Scaling::kByHalves) {
               by_column = at < kWidth / 4 ? by_half[s].x : by_half[s].y;
             } else {
-              const float2 pair = weight_scales[(first + s) * (kWidth / 2) + at / 4 * 4 + lane % 4];
+              const float2 pair =
+                  weight_scales[(first + s) * (Extras::pitch(kWidth) / 2) + at / 4 * 4 + lane % 4];
               by_column = i % 2 ? pair.y : pair.x;
             }
             totals[at] = fmaf(static_cast<float>(sums[s][i]), by_row[s][i / 2 % 2] * by_column, totals[at]);
