@@ -59,6 +59,11 @@ class _Header:
             raise InputError(f"the metadata's {key} has values of an unknown type, {kind}")
         return self.numbers(_NUMBERS[kind])[0] if count is None else list(self.numbers(_NUMBERS[kind], count))
 
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Return a tensor's name, its shape in torch's order, its format's number and its offset."""
+        name, (rank,) = self.text(), self.numbers("I")
+        return name, self.numbers("Q", rank)[::-1], self.numbers("I")[0], self.numbers("Q")[0]
+
 
 def read_container(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     """Return the metadata and the tensors of a file, and of its fellows if the model is split."""
@@ -97,15 +102,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     for _ in range(key_count):
         key = header.text()
         metadata[key] = header.value(key)
-    table = [
-        (
-            header.text(),
-            header.numbers("Q", *header.numbers("I"))[::-1],
-            *header.numbers("I"),
-            *header.numbers("Q"),
-        )
-        for _ in range(tensor_count)
-    ]
+    table = [header.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 8 or alignment % 8:
         raise InputError(f"general.alignment must be a positive multiple of 8, not {alignment!r}")

@@ -68,7 +68,7 @@ def config_options(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) ->
         raise InputError(
             f"the metadata lacks a number for {settings.name('attention.layer_norm_rms_epsilon')}"
         )
-    options = {
+    options: dict[str, Any] = {
         "model_type": _MODEL_TYPES[architecture],
         "vocab_size": entries["token_embd.weight"].shape[0],
         "hidden_size": hidden,

@@ -75,7 +75,7 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
     const __half2 pair = __floats2half2_rn(low, high);
     memcpy(&bits, &pair, sizeof(bits));
   } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    const __nv_bfloat162 pair = __float22bfloat162_rn(make_float2(low, high));
     memcpy(&bits, &pair, sizeof(bits));
   }
   return bits;

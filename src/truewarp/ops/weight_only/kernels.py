@@ -77,7 +77,7 @@ class Kernels:
             cpu=self._on_cpu,
             differentiable=False,
         )
-        self.product = Product(self._linear, self._gated_linear, self._grouped_linear)
+        self.product: Product = Product(self._linear, self._gated_linear, self._grouped_linear)
 
     def _linear(self, x: Any, weight: Quantized, bias: Tensor | None, *out: Any) -> Tensor:
         return self._multiply(x, weight, bias, None, None, *out)
