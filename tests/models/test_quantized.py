@@ -11,7 +11,7 @@ from tiny_models import assert_same_bits_in_any_batch, random_prompts, save_tiny
 from truewarp import Engine, Sampling, load_model
 from truewarp.errors import InputError
 from truewarp.models.config import Experts
-from truewarp.models.quantized.decoder import quantized_copy
+from truewarp.models.quantized.decoder import QuantizedLayer, quantized_copy
 from truewarp.models.quantized.recipes import RECIPES
 from truewarp.models.stored import Shards
 from truewarp.models.weights import named_tensors
@@ -149,3 +149,19 @@ def test_an_engine_sees_new_weights(device, assign):
     assert (_addresses(model) != addresses) == assign
     expected = Engine(other, max_batch=2, pages=8).generate(SEQUENCES, sampling)
     assert engine.generate(SEQUENCES, sampling) == expected != first
+
+
+def test_running_out_of_memory_is_reported_and_frees_what_was_read(folder, monkeypatch):
+    layers = weakref.WeakSet()
+
+    def one_layer_fits(*arguments):
+        if layers:
+            raise torch.OutOfMemoryError
+        layers.add(layer := QuantizedLayer(*arguments))
+        return layer
+
+    monkeypatch.setattr("truewarp.models.quantized.decoder.QuantizedLayer", one_layer_fits)
+    with pytest.raises(InputError, match="do not fit in the free memory") as caught:
+        load_model(folder, quantize="int8")
+    assert caught.value.__context__ is None
+    assert not layers
