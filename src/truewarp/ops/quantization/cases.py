@@ -175,6 +175,8 @@ def _cases(exactly: Callable[[Call], Comparisons], **own: Any) -> list[Case]:
                 (4200, 512, (*SCHEDULES, exactly)),
                 (2100, 1024, (exactly,)),
                 (600, 4096, (*SCHEDULES, exactly)),
+                (140, 16384, (exactly,)),
+                (1100, 2080, (exactly,)),
                 (200, 12288, (exactly,)),
                 (10, 16384, (exactly,)),
                 (10, 16416, (exactly,)),

@@ -65,20 +65,25 @@ __device__ __forceinline__ float2 from_e4m3(uint32_t pair) {
 #endif
 }
 
-// Eight codes, the first in the lowest four bits. No value may be NaN.
+// Eight codes, the first in the lowest four bits, for `values` times eight times `eighth`. In eighths, the
+// product saturates for free.
 //
-// The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are evenly spaced up to 2, up to 4, and from there on. So a
-// code is the least of three lines, and a sum with 2^23 leaves each of those rounded in its low bits.
-__device__ __forceinline__ uint32_t to_e2m1(const Floats& values) {
+// The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are evenly spaced up to 2 and up to 4, and the last begins
+// past 5. So a code is the least of three lines, and a sum with 2^23 leaves each of those rounded in its low
+// bits.
+__device__ __forceinline__ uint32_t to_e2m1(const Floats& values, float eighth) {
   constexpr float kShift = 0x1p23f;
   constexpr uint32_t kShiftBits = 0x4B000000u;
+  // The float below 0.8 takes 5/8 to just under a half, and the next float to just over.
+  constexpr float kLastSlope = 0x1.999998p-1f;
   uint32_t word = 0;
 #pragma unroll
   for (int i = kPackSize - 1; i >= 0; --i) {
+    const float size = __saturatef(fabsf(values[i]) * eighth);
     const auto line = [&](float slope, float start) {
-      return __float_as_uint(fmaf(fabsf(values[i]), slope, kShift + start));
+      return __float_as_uint(fmaf(size, slope, kShift + start));
     };
-    const uint32_t code = min(min(line(2.0f, 0.0f), line(1.0f, 2.0f)), min(line(0.5f, 4.0f), kShiftBits + 7));
+    const uint32_t code = min(min(line(16.0f, 0.0f), line(8.0f, 2.0f)), line(kLastSlope, 6.0f));
     word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + code;
   }
   // The high bits that came with every code but the last two have been shifted out.

@@ -60,7 +60,11 @@ __global__ void __launch_bounds__(kTeamBlockThreads) decode_rows(const __grid_co
   const bool wanted = job.teams.has(job.teams.index());
   const uint32_t team = wanted ? job.teams.index() : 0, place = team / job.pieces;
   const int stride = job.teams.size() * kRunSize;
-  const int64_t column = int64_t{team % job.pieces} * kDecodedRuns * stride + job.teams.member() * kRunSize;
+  // Two lanes take the packs of their two runs by turns, so that each store fills whole sectors of 32 bytes.
+  const int pair = job.teams.member() / 2, turn = job.teams.member() % 2;
+  const int64_t start =
+      int64_t{team % job.pieces} * kDecodedRuns * stride + pair * 2 * kRunSize + turn * kPackSize;
+  const auto column = [&](int run, int pack) { return start + run * stride + pack * kRunSize; };
   const Row<T> out = job.out[place];
   await_inputs();
   const int64_t token = job.has_tokens ? job.tokens[place] : place;
@@ -74,26 +78,25 @@ __global__ void __launch_bounds__(kTeamBlockThreads) decode_rows(const __grid_co
     const Row<float> wide = job.wide[band];
     const Row<int8_t> narrow = job.narrow[band];
     uint64_t codes[kDecodedRuns][kRunPacks] = {};
-    Scale scales[kDecodedRuns] = {};
+    Scale scales[kDecodedRuns][kRunPacks] = {};
 #pragma unroll
-    for (int i = 0; i < kDecodedRuns; ++i) {
-      const int64_t first = column + i * stride, block = first >> job.column_shift;
+    for (int i = 0; i < kDecodedRuns * kRunPacks; ++i) {
+      const int run = i / kRunPacks, pack = i % kRunPacks;
+      const int64_t first = column(run, pack), block = first >> job.column_shift;
       if (!exists || first >= out.width) continue;
-      constexpr int kBytes = kFourBits ? kPackSize / 2 : kPackSize;
-#pragma unroll
-      for (int pack = 0; pack < kRunPacks; ++pack)
-        codes[i][pack] = load_codes<kBytes>(values, (first / kPackSize + pack) * kBytes);
-      if (job.wide) scales[i].wide = wide[kFourBits ? 0 : block];
-      if (job.narrow) scales[i].narrow = narrow[block];
+      codes[run][pack] =
+          kFourBits ? load_codes<kPackSize / 2>(values, first >> 1) : load_codes<kPackSize>(values, first);
+      if (job.wide) scales[run][pack].wide = wide[kFourBits ? 0 : block];
+      if (job.narrow) scales[run][pack].narrow = narrow[block];
     }
 #pragma unroll
-    for (int i = 0; i < kDecodedRuns; ++i) {
-      Floats run[] = {decode<kCode>(codes[i][0], job.format, scales[i]),
-                      decode<kCode>(codes[i][1], job.format, scales[i])};
-      if (job.hadamard) rotate(run);
+    for (int run = 0; run < kDecodedRuns; ++run) {
+      Floats decoded[] = {decode<kCode>(codes[run][0], job.format, scales[run][0]),
+                          decode<kCode>(codes[run][1], job.format, scales[run][1])};
+      if (job.hadamard) rotate<kPackSize>(decoded);
 #pragma unroll
       for (int pack = 0; pack < kRunPacks; ++pack) {
-        if (wanted) store(out, column + i * stride + pack * kPackSize, round_to<T>(run[pack]));
+        if (wanted) store(out, column(run, pack), round_to<T>(decoded[pack]));
       }
     }
   });

@@ -16,7 +16,13 @@ struct Extent {
 
   __device__ float operator[](int side) const { return __uint_as_float(sides[side]); }
 
-  __device__ Extent<false> either_side() const { return {{max(sides[0], sides[kSides - 1])}}; }
+  template <bool kWanted>
+  __device__ Extent<kWanted> as() const {
+    if constexpr (kWanted)
+      return {{sides[0], sides[kSides - 1]}};
+    else
+      return {{max(sides[0], sides[kSides - 1])}};
+  }
 
   __device__ void include(const Extent& other) {
 #pragma unroll
@@ -59,24 +65,44 @@ struct Extent {
   }
 };
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+// Each half has the larger magnitude or NaN, with a sign that means nothing.
+template <typename Pair>
+__device__ __forceinline__ Pair larger_sizes(Pair a, Pair b) {
+  uint32_t left, right;
+  memcpy(&left, &a, sizeof(a));
+  memcpy(&right, &b, sizeof(b));
+  if constexpr (std::is_same_v<Pair, __half2>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(left) : "r"(right));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(left) : "r"(right));
+  }
+  memcpy(&a, &left, sizeof(a));
+  return a;
+}
+#endif
+
 enum class Side { kEither, kAbove, kBelow };
 
 // How far `run` reaches on one side of zero, or on either.
 template <Side kSide, typename T>
 __device__ __forceinline__ Size reach(const Run<T>& run) {
   constexpr Size kWithoutSign = 0x7FFFFFFFu;
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
   if constexpr (sizeof(T) == 2) {
     using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     Pair pairs[kRunSize / 2];
     memcpy(pairs, &run, sizeof(run));
-    Pair most = kSide == Side::kEither ? __habs2(pairs[0]) : Pair(T(0.0f), T(0.0f));
+    Pair most = kSide == Side::kEither ? pairs[0] : Pair(T(0.0f), T(0.0f));
 #pragma unroll
     for (int i = kSide == Side::kEither; i < kRunSize / 2; ++i) {
-      const Pair pair = pairs[i];
-      most = __hmax2_nan(most, kSide == Side::kEither ? __habs2(pair) : kSide == Side::kAbove ? pair : -pair);
+      if constexpr (kSide == Side::kEither) {
+        most = larger_sizes(most, pairs[i]);
+      } else {
+        most = __hmax2_nan(most, kSide == Side::kAbove ? pairs[i] : -pairs[i]);
+      }
     }
-    return __float_as_uint(__high2float(__hmax2_nan(most, __lowhigh2highlow(most)))) & kWithoutSign;
+    return __float_as_uint(__high2float(larger_sizes(most, __lowhigh2highlow(most)))) & kWithoutSign;
   }
 #endif
   Size most = 0;

@@ -35,15 +35,29 @@ struct Place {
   }
 };
 
+// Gives each run's extent, on both sides only where the format has zero points.
+template <typename T, int kRuns, bool kWhole>
+__device__ __forceinline__ void measure(const Target& target, const Place<kRuns, kWhole>& place,
+                                        const Run<T> (&runs)[kRuns], Extent<true> (&extents)[kRuns]) {
+  if (target.has_zeros()) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) extents[i] = extent_of<true>(runs[i], place.is_inside(i));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      extents[i] = extent_of<false>(runs[i], place.is_inside(i)).template as<true>();
+  }
+}
+
 // Finds the scale of each run's group of 2^`bits` runs by `rule`, and stores the parts of it that are named.
-template <bool kWide, bool kNarrow, typename T, int kRuns, bool kWhole, typename Rule>
+template <bool kWide, bool kNarrow, int kRuns, bool kWhole, typename Rule>
 __device__ __forceinline__ void scale_groups(const Target& target, const Place<kRuns, kWhole>& place,
-                                             const Run<T> (&runs)[kRuns], int bits, Rule rule,
+                                             const Extent<true> (&of_runs)[kRuns], int bits, Rule rule,
                                              Scale (&scales)[kRuns]) {
   constexpr bool kTwoSided = kWide && kNarrow;
   Extent<kTwoSided> extents[kRuns];
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) extents[i] = extent_of<kTwoSided>(runs[i], place.is_inside(i));
+  for (int i = 0; i < kRuns; ++i) extents[i] = of_runs[i].template as<kTwoSided>();
 #pragma unroll
   for (int level = 0; 1 << level < kGroupLanes; ++level) {
 #pragma unroll
@@ -65,7 +79,8 @@ __device__ __forceinline__ void scale_groups(const Target& target, const Place<k
 // `of_row` is the row's scale, where it has one. The whole warp must take part.
 template <typename T, int kRuns, bool kWhole>
 __device__ __forceinline__ void quantize_runs(const Target& target, const Place<kRuns, kWhole>& place,
-                                              const Run<T> (&runs)[kRuns], Scale of_row,
+                                              const Run<T> (&runs)[kRuns],
+                                              const Extent<true> (&extents)[kRuns], Scale of_row,
                                               const Row<uint8_t>& values) {
   Scale scales[kRuns];
   if (target.group_bits < 0) {
@@ -75,14 +90,14 @@ __device__ __forceinline__ void quantize_runs(const Target& target, const Place<
   } else if (target.format == Format::kNvfp4) {
     const float inverse = 1.0f / (6.0f * of_row.wide);
     const auto rule = [&](Extent<false> extent) { return nvfp4_scale(extent[0], of_row.wide, inverse); };
-    scale_groups<false, true>(target, place, runs, 0, rule, scales);
+    scale_groups<false, true>(target, place, extents, 0, rule, scales);
   } else if (target.format == Format::kMxfp4) {
     const auto rule = [](Extent<false> extent) { return mxfp4_scale(extent[0]); };
-    scale_groups<false, true>(target, place, runs, 1, rule, scales);
+    scale_groups<false, true>(target, place, extents, 1, rule, scales);
   } else if (target.has_zeros()) {
-    scale_groups<true, true>(target, place, runs, target.group_bits, target.wide_rule, scales);
+    scale_groups<true, true>(target, place, extents, target.group_bits, target.wide_rule, scales);
   } else {
-    scale_groups<true, false>(target, place, runs, target.group_bits, target.wide_rule, scales);
+    scale_groups<true, false>(target, place, extents, target.group_bits, target.wide_rule, scales);
   }
   switch_code(target.format, [&](auto code) {
     constexpr Code kCode = decltype(code)::value;

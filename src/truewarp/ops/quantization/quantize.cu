@@ -35,18 +35,20 @@ __global__ void __launch_bounds__(kHeldRuns / 2)
       Run<T> runs[1];
       place.load(job.source.x[row], runs);
       if (target.hadamard) rotate(runs);
-      body(place, runs);
+      Extent<true> extents[1];
+      measure(target, place, runs, extents);
+      body(place, runs, extents);
     }
   };
   Scale scale = target.given(row);
   if (target.scales_rows) {
     Extent<true> extent;
-    for_each_run([&](const auto&, const auto& runs) { extent.include(extent_of<true>(runs[0], true)); });
+    for_each_run([&](const auto&, const auto&, const auto& extents) { extent.include(extents[0]); });
     extent.include_team(blockDim.x);
     scale = target.scale_block(extent, row, 0, wanted && threadIdx.x == 0);
   }
-  for_each_run([&](const auto& place, const auto& runs) {
-    quantize_runs(target, place, runs, scale, target.values[row]);
+  for_each_run([&](const auto& place, const auto& runs, const auto& extents) {
+    quantize_runs(target, place, runs, extents, scale, target.values[row]);
   });
 }
 

@@ -67,9 +67,10 @@ def _to_e4m3(x: Tensor) -> Tensor:
     return x.clamp(-448, 448).where(~x.isnan(), torch.nan).to(torch.float8_e4m3fn)
 
 
-def _to_e2m1(x: Tensor) -> Tensor:
-    """Return two codes to a byte, the first in the low half. NaN gives code 0."""
-    x = x.nan_to_num(0.0)
+def _to_e2m1(tiles: Tensor, multipliers: Tensor) -> Tensor:
+    """Return two codes to a byte, the first in the low half. A multiplier of NaN gives code 0."""
+    # The kernel multiplies in eighths, which rounds only multipliers below 2^-123.
+    x = (tiles * _for_tiles(multipliers / 8) * 8).nan_to_num(0.0).flatten(-4, -3).flatten(-2)
     size = x.abs()
     # The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are evenly spaced up to 2, up to 4, and from there on.
     codes = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4).clamp(max=7).byte()
@@ -110,7 +111,7 @@ def _nvfp4(x: Tensor, block: Block, scale: Tensor | None, power: bool) -> Parts:
     scales = _to_e4m3((peaks * (6.0 * scale).reciprocal()).where(peaks.isfinite(), torch.nan))
     steps = scales.float() * scale
     multipliers = steps.reciprocal().where(steps >= SMALLEST_SCALE, torch.nan)
-    return _to_e2m1(_untile(tiles * _for_tiles(multipliers), x)), scales, None, found
+    return _to_e2m1(tiles, multipliers), scales, None, found
 
 
 def _mxfp4(x: Tensor, block: Block) -> Parts:
@@ -119,8 +120,7 @@ def _mxfp4(x: Tensor, block: Block) -> Parts:
     # The peak's exponent, less that of the largest code.
     exponents = ((peaks.view(torch.int32) >> _MANTISSA_BITS & 255) - 2).clamp(min=0)
     multipliers = ((254 - exponents) << _MANTISSA_BITS).view(torch.float32).where(peaks.isfinite(), torch.nan)
-    codes = _to_e2m1(_untile(tiles * _for_tiles(multipliers), x))
-    return codes, exponents.where(peaks.isfinite(), 255).byte(), None, None
+    return _to_e2m1(tiles, multipliers), exponents.where(peaks.isfinite(), 255).byte(), None, None
 
 
 def quantize(

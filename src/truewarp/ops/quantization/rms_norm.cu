@@ -6,54 +6,66 @@ namespace {
 
 static_assert(kHeldPacks == kRunPacks);
 
-// Joins a team's sums of squares in the order of `rms_norm`, whose team is twice as large: there, two
-// neighbours have `even` and `odd`, so half a warp here is a warp there.
+constexpr int kHalfWarp = kWarpSize / 2;
+
+// Joins a team's sums of squares in the order of `rms_norm`. There, member m has packs m and m + size. So two
+// neighbours have the `even` and `odd` packs of two runs, which are one thread's here, or those of two lanes
+// half a warp apart.
+template <int kRuns>
 __device__ __forceinline__ float join_as_the_norm_does(float even, float odd) {
-  constexpr int kHalfWarp = kWarpSize / 2;
-  const int team = blockDim.x;
-  const float sum = team < kHalfWarp
-                        ? warp_reduce(even, Sum{}, kGroupLanes) + warp_reduce(odd, Sum{}, kGroupLanes)
-                        : warp_reduce(even, Sum{}, kHalfWarp) + warp_reduce(odd, Sum{}, kHalfWarp);
-  if (team <= kHalfWarp) return sum;
+  // The lanes that do the work of one of its warps.
+  constexpr int kLanes = kWarpSize / kRuns;
+  const auto over = [&](int lanes) {
+    return warp_reduce(even, Sum{}, lanes) + warp_reduce(odd, Sum{}, lanes);
+  };
+  const int team = blockDim.x, parts = team / kLanes;
+  if (parts == 0) return over(kGroupLanes);
+  const float sum = over(kLanes);
+  if (parts == 1) return sum;
   if (team == kWarpSize) return sum + __shfl_xor_sync(kWholeWarp, sum, kHalfWarp);
-  __shared__ float of_half_warp[kMaxThreads / kWarpSize];
-  const int halves = team / kHalfWarp;
-  if (threadIdx.x % kHalfWarp == 0) of_half_warp[threadIdx.x / kHalfWarp] = sum;
+  __shared__ float of_part[kMaxThreads / kWarpSize];
+  if (threadIdx.x % kLanes == 0) of_part[threadIdx.x / kLanes] = sum;
   __syncthreads();
-  return warp_reduce(of_half_warp[threadIdx.x & (halves - 1)], Sum{}, halves);
+  return warp_reduce(of_part[threadIdx.x & (parts - 1)], Sum{}, parts);
 }
 
 // The rows of `rms_norm`, or with a residual those of `add_rms_norm`.
 template <typename T>
 struct Normalized {
-  using Held = Place<kHeldPacks, true>;
-  using Runs = Run<T>[kHeldPacks];
-
   Norm norm;
   Rows<T> x, residual, total;
   Row<T> weight;
 
-  __device__ auto open(const Held& place) const {
+  template <int kRuns>
+  __device__ auto open(Place<kRuns, true>& place) const {
+    if constexpr (kRuns == 1) {
+      const uint32_t warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+      place.first = lane / kHalfWarp * (blockDim.x / 2) + warp * kHalfWarp + lane % kHalfWarp;
+      if (place.row == 0) prefetch_sector(weight.data + place.column(0));
+      place.locate(residual[place.row]);
+      place.locate(total[place.row]);
+    }
     const Row<T> row = x[place.row];
     place.locate(row);
-#pragma unroll
-    for (int i = 0; i < kHeldPacks; ++i) {
-      if (place.row == 0) prefetch_sector(weight.data + place.column(i));
-    }
-    return [this, row](const Held& place, Runs& runs) {
+    return [this, row](const Place<kRuns, true>& place, Run<T>(&runs)[kRuns]) {
+      Run<T> weights[kRuns];
       place.load(row, runs);
+      // Two runs of all three would take too many registers.
+      if (kRuns == 1) place.load(weight, weights);
       if (residual) add_residual(place, runs);
-      normalize(place, runs);
+      if (kRuns > 1) place.load(weight, weights);
+      normalize(place, runs, weights);
     };
   }
 
-  __device__ void add_residual(const Held& place, Runs& runs) const {
-    Runs others;
+  template <int kRuns>
+  __device__ void add_residual(const Place<kRuns, true>& place, Run<T> (&runs)[kRuns]) const {
+    Run<T> others[kRuns];
     place.load(residual[place.row], others);
     scheduling_fence();
     T* sums = total[place.row].data;
 #pragma unroll
-    for (int run = 0; run < kHeldPacks; ++run) {
+    for (int run = 0; run < kRuns; ++run) {
       runs[run] = add(runs[run], others[run]);
 #pragma unroll
       for (int i = 0; i < kRunPacks; ++i)
@@ -61,21 +73,32 @@ struct Normalized {
     }
   }
 
-  __device__ void normalize(const Held& place, Runs& runs) const {
-    Runs weights;
-    place.load(weight, weights);
+  template <int kRuns>
+  __device__ void normalize(const Place<kRuns, true>& place, Run<T> (&runs)[kRuns],
+                            const Run<T> (&weights)[kRuns]) const {
     float squares[kRunPacks] = {};
 #pragma unroll
-    for (int run = 0; run < kHeldPacks; ++run) {
+    for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
-      for (int i = 0; i < kRunPacks; ++i)
-        squares[i] += place.is_inside(run) ? sum_of_squares(runs[run][i]) : 0.0f;
+      for (int i = 0; i < kRunPacks; ++i) {
+        const float sum = sum_of_squares(runs[run][i]);
+        squares[i] += place.is_inside(run) ? sum : 0.0f;
+      }
     }
-    const float scale = norm.scale(join_as_the_norm_does(squares[0], squares[1]));
+    const float scale = norm.scale(join_as_the_norm_does<kRuns>(squares[0], squares[1]));
 #pragma unroll
-    for (int run = 0; run < kHeldPacks; ++run) runs[run] = norm.scaled(runs[run], scale, weights[run]);
+    for (int run = 0; run < kRuns; ++run) runs[run] = norm.scaled(runs[run], scale, weights[run]);
   }
 };
+
+template <typename T>
+void launch_norm(Tensor x, const Normalized<T>& source, const Target& target) {
+  const int team = norm_team_size(target.width);
+  if (is_small(target) && team >= kWarpSize) return launch_teams<1, T>(x, source, target, team);
+  // A team that is too large for its row has the same sum: the butterfly's first steps add zeros, and then
+  // what one member would have.
+  launch_teams<kHeldPacks, T>(x, source, target, std::max(team / kHeldPacks, kGroupLanes));
+}
 
 // Returns whether it took the call.
 bool try_rms_norm_quantize(Tensor x, MaybeTensor residual, Tensor weight, double eps, double weight_offset,
@@ -90,10 +113,7 @@ bool try_rms_norm_quantize(Tensor x, MaybeTensor residual, Tensor weight, double
                                  Rows<T>(total), weights.first()};
       taken = target.is_whole() && Norm::is_held(target.width) && in_whole_runs(source.x, weights) &&
               (!source.residual || in_whole_runs(source.residual, source.total));
-      // A team that is too large for its row has the same sum: the butterfly's first steps add zeros, and
-      // then what one member would have.
-      const int team = std::max(norm_team_size(target.width) / 2, kGroupLanes);
-      if (taken) launch_teams<kHeldPacks, T>(x, source, target, team);
+      if (taken) launch_norm(x, source, target);
     }
   });
   return taken;

@@ -1,8 +1,9 @@
 // Quantises the rows that a source produces, in whole runs of 16-bit elements. A team of threads takes a row,
 // or a piece of one if no scale spans it, and holds it in registers from the load to the store.
 //
-// `source.open(place)` works out addresses before `await_inputs`. It returns a function `(place, runs)` that
-// fills the thread's runs, and which every thread of the block calls.
+// `source.open(place)` works out addresses before `await_inputs`, and may move groups of lanes within the
+// row. It returns a function `(place, runs)` that fills the thread's runs, and which every thread of the
+// block calls.
 #pragma once
 
 #include "groups.cuh"
@@ -20,12 +21,12 @@ struct Job {
   Target target;
 };
 
-template <bool kTwoSided, typename T, int kRuns>
+template <bool kTwoSided, int kRuns>
 __device__ __forceinline__ Scale scale_row(const Target& target, const Place<kRuns, true>& place,
-                                           const Run<T> (&runs)[kRuns]) {
+                                           const Extent<true> (&of_runs)[kRuns]) {
   Extent<kTwoSided> extent;
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) extent.include(extent_of<kTwoSided>(runs[i], place.is_inside(i)));
+  for (int i = 0; i < kRuns; ++i) extent.include(of_runs[i].template as<kTwoSided>());
   extent.include_team(blockDim.x);
   return target.scale_block(extent, place.row, 0, place.wanted && threadIdx.x == 0);
 }
@@ -41,6 +42,11 @@ __global__ void __launch_bounds__(kHeldRuns / kRuns, kRuns)
   const auto produce = job.source.open(place);
   const Row<uint8_t> values = target.values[place.row];
   compute_now(values.data);
+  if constexpr (kRuns == 1) {
+    compute_now(target.wide[place.row].data);
+    compute_now(target.narrow[place.row].data);
+    scheduling_fence();
+  }
   await_inputs();
   if (target.has_counts) {
     place.wanted &= target.is_in_use(place.row);
@@ -50,9 +56,16 @@ __global__ void __launch_bounds__(kHeldRuns / kRuns, kRuns)
   Run<T> runs[kRuns];
   produce(place, runs);
   if (target.hadamard) rotate(runs);
+  Extent<true> extents[kRuns];
+  measure(target, place, runs, extents);
   if (target.scales_rows)
-    scale = target.has_zeros() ? scale_row<true>(target, place, runs) : scale_row<false>(target, place, runs);
-  quantize_runs(target, place, runs, scale, values);
+    scale = target.has_zeros() ? scale_row<true>(target, place, extents)
+                               : scale_row<false>(target, place, extents);
+  quantize_runs(target, place, runs, extents, scale, values);
+}
+
+inline bool is_small(const Target& target) {
+  return target.values.count() * (target.width / kRunSize) <= kSmallGridThreads;
 }
 
 // The size of a team for `threads`: a power of two of lanes, or whole warps.
@@ -78,8 +91,8 @@ bool launch_rows(Tensor x, const Source& source, const Target& target) {
   const int64_t runs = target.width / kRunSize;
   if (!target.is_whole() || runs > (target.scales_rows ? kHeldRuns : kMostPieces * kTeamBlockThreads))
     return false;
-  switch_flag(target.values.count() * runs <= kSmallGridThreads, [&](auto is_small) {
-    constexpr int kRuns = decltype(is_small)::value ? 1 : 2;
+  switch_flag(is_small(target), [&](auto small) {
+    constexpr int kRuns = decltype(small)::value ? 1 : 2;
     const int64_t threads = ceil_div(runs, kRuns);
     const int64_t pieces = target.scales_rows ? 1 : ceil_div(threads, kTeamBlockThreads);
     launch_teams<kRuns, T>(x, source, target, team_for(ceil_div(threads, pieces)));

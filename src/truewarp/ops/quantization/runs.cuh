@@ -41,25 +41,29 @@ __device__ __forceinline__ Floats widen_here(Pack<T> pack) {
   return widen(pack);
 }
 
-// The orthonormal Hadamard transform of the 32 columns that two neighbouring lanes hold. The whole warp must
-// take part.
-__device__ __forceinline__ void rotate(Floats (&run)[kRunPacks]) {
-  const auto at = [&](int index) -> float& { return run[index / kPackSize][index % kPackSize]; };
+// The orthonormal Hadamard transform of the 32 columns that two neighbouring lanes hold, by turns of `kTurn`
+// columns each. The whole warp must take part.
+template <int kTurn>
+__device__ __forceinline__ void rotate(Floats (&held)[kRunPacks]) {
+  const auto at = [&](int index) -> float& { return held[index / kPackSize][index % kPackSize]; };
+  const float sign = threadIdx.x % 2 ? -1.0f : 1.0f;
 #pragma unroll
-  for (int distance = 1; distance < kRunSize; distance *= 2) {
+  for (int columns = 1; columns <= kRunSize; columns *= 2) {
+    const int distance = columns > kTurn ? columns / 2 : columns;
 #pragma unroll
     for (int i = 0; i < kRunSize; ++i) {
-      if (i & distance) continue;
-      const float left = at(i), right = at(i + distance);
-      at(i) = left + right;
-      at(i + distance) = left - right;
+      if (columns == kTurn) {
+        at(i) = fmaf(at(i), sign, __shfl_xor_sync(kWholeWarp, at(i), 1));
+      } else if (!(i & distance)) {
+        const float left = at(i), right = at(i + distance);
+        at(i) = left + right;
+        at(i + distance) = left - right;
+      }
     }
   }
   constexpr float kInverseRootOf32 = 0.17677669529663687f;
-  const float sign = threadIdx.x % 2 ? -1.0f : 1.0f;
 #pragma unroll
-  for (int i = 0; i < kRunSize; ++i)
-    at(i) = fmaf(at(i), sign, __shfl_xor_sync(kWholeWarp, at(i), 1)) * kInverseRootOf32;
+  for (int i = 0; i < kRunSize; ++i) at(i) *= kInverseRootOf32;
 }
 
 template <typename T, int kRuns>
@@ -67,7 +71,7 @@ __device__ __forceinline__ void rotate(Run<T> (&runs)[kRuns]) {
 #pragma unroll
   for (Run<T>& run : runs) {
     Floats wide[] = {widen_here(run[0]), widen_here(run[1])};
-    rotate(wide);
+    rotate<kRunSize>(wide);
     run = {round_to<T>(wide[0]), round_to<T>(wide[1])};
   }
 }

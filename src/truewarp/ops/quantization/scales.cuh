@@ -92,18 +92,21 @@ __device__ __forceinline__ void switch_code(Format format, Body&& body) {
 template <Code kCode, typename T>
 __device__ __forceinline__ uint2 encode(const Pack<T>& pack, const Scale& scale) {
   Floats x = widen_here(pack);
-#pragma unroll
-  for (float& value : x.values) {
-    value *= scale.multiplier;
-    if constexpr (kCode == Code::kInt8) value += scale.narrow;
-  }
   if constexpr (kCode == Code::kE2m1) {
-    const uint32_t codes = to_e2m1(x);
+    const uint32_t codes = to_e2m1(x, scale.multiplier * 0.125f);
     return {scale.multiplier == scale.multiplier ? codes : 0, 0};
-  } else if constexpr (kCode == Code::kE4m3) {
-    return {to_e4m3(x[0], x[1]) | to_e4m3(x[2], x[3]) << 16, to_e4m3(x[4], x[5]) | to_e4m3(x[6], x[7]) << 16};
   } else {
-    return {to_int8(x[0], x[1], x[2], x[3]), to_int8(x[4], x[5], x[6], x[7])};
+#pragma unroll
+    for (float& value : x.values) {
+      value *= scale.multiplier;
+      if constexpr (kCode == Code::kInt8) value += scale.narrow;
+    }
+    if constexpr (kCode == Code::kE4m3) {
+      return {to_e4m3(x[0], x[1]) | to_e4m3(x[2], x[3]) << 16, to_e4m3(x[4], x[5]) | to_e4m3(x[6], x[7])
+                                                                                         << 16};
+    } else {
+      return {to_int8(x[0], x[1], x[2], x[3]), to_int8(x[4], x[5], x[6], x[7])};
+    }
   }
 }
 

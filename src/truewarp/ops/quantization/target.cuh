@@ -70,7 +70,7 @@ struct Target {
   __device__ Scale scale_block(const Extent<kTwoSided>& extent, uint32_t down, uint32_t across,
                                bool wanted) const {
     const bool with_zero = kTwoSided && has_zeros();
-    const Scale scale = with_zero ? wide_rule(extent) : wide_rule(extent.either_side());
+    const Scale scale = with_zero ? wide_rule(extent) : wide_rule(extent.template as<false>());
     if (wanted) wide[down][across] = scale.wide;
     if (wanted && with_zero) narrow[down][across] = scale.narrow;
     return scale;
