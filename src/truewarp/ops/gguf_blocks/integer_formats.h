@@ -61,17 +61,20 @@ struct Q3_K : BlockLayout<256, 110, 4> {
 // Q4_K and Q5_K.
 template <int kBits>
 struct LargeBlock : BlockLayout<256, 16 + 32 * kBits> {
+  // The scale's (`which` 0) or the minimum's (1), for group `4 * half + index` of 32 columns. The first four
+  // groups have theirs in six bits of a byte, and the last four have what is left over.
+  template <typename Reader>
+  static TW_INLINE int factor(const Reader& block, int which, int half, int index) {
+    const uint32_t first = block.byte(4 + 4 * which + index);
+    return half == 0 ? first & 63 : field<4>(block.byte(12 + index), which) | (first >> 2 & 0x30);
+  }
+
   template <typename Reader>
   static TW_INLINE CodesOf<Reader> decode(const Reader& block, int part) {
-    const int group = part / 2;
-    // The first four groups have their factors in six bits of a byte. The last four have what is left over.
-    const auto factor = [&](int which) -> int {
-      const uint32_t first = block.byte(4 + 4 * which + group % 4);
-      return group < 4 ? first & 63 : field<4>(block.byte(12 + group % 4), which) | first >> 6 << 4;
-    };
     auto codes = layered<4, 32>(block, 16 + 32 * (kBits - 4), part);
     if constexpr (kBits == 5) codes |= layered<1, 32>(block, 16, part) << 4;
-    return {codes, half_at(block, 0) * factor(0), -half_at(block, 2) * factor(1)};
+    return {codes, half_at(block, 0) * factor(block, 0, part / 8, part / 2 % 4),
+            -half_at(block, 2) * factor(block, 1, part / 8, part / 2 % 4)};
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../weight_only/decoders.cuh"
+#include "integer_formats.h"
 #include "reader.cuh"
 
 namespace truewarp::gguf {
@@ -14,58 +15,50 @@ namespace truewarp::gguf {
 template <typename T>
 class TunedQ4_K {
   static constexpr bool kSubnormal = std::is_same_v<T, __nv_bfloat16>;
-  // The power of two that a byte is put under, at bit 16, to become a float.
-  static constexpr float kOrigin = 0x1p7f;
 
  public:
-  static constexpr int kStepBytes = 144, kAlignment = 16;
+  static constexpr int kStepBytes = Q4_K::kBytes, kAlignment = 16;
   static constexpr float kSumScale = kSubnormal ? 0x1p48f : 1.0f;
 
+  // Each of a row's four lanes works out the terms of two groups: `quarter` and `quarter + 4`.
   __device__ TunedQ4_K(const uint8_t* bytes, int quarter)
       : low_(reinterpret_cast<const uint16_t*>(bytes + 16) + quarter) {
-    const uint4 header = *reinterpret_cast<const uint4*>(bytes);
-    scale_ = QuarterReader::half(header.x) * (kSubnormal ? 0x1p101f : 1.0f);
-    minimum_ = QuarterReader::half(header.x >> 16) * (-1.0f / kSumScale);
-    const uint32_t first[] = {header.y, header.z};
+    const QuarterReader block{bytes, nullptr, quarter};
+    const uint32_t halves = *reinterpret_cast<const uint32_t*>(bytes);
+    // An odd group has the high nibbles, which are 16 times as large.
+    const float scale = block.half(halves) * (!kSubnormal ? 1.0f : quarter % 2 ? 0x1p97f : 0x1p101f);
+    const float offset = block.half(halves >> 16) * (-1.0f / kSumScale);
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      factors_[which][0] = fields<6>(first[which], 0);
-      factors_[which][1] = fields<4>(header.w, which) | (first[which] >> 2 & in_each_byte(0x30));
+    for (int half = 0; half < 2; ++half) {
+      scales_[half] = scale * Q4_K::factor(block, 0, half, quarter);
+      offsets_[half] = offset * Q4_K::factor(block, 1, half, quarter);
     }
   }
 
   __device__ __forceinline__ void decode(int group, uint32_t (&pairs)[4]) {
-    const float scale = times_factor(scale_, 0, group), offset = times_factor(minimum_, 1, group);
+    const float scale = __shfl_sync(kWholeWarp, scales_[group / 4], group % 4, 4);
+    const float offset = __shfl_sync(kWholeWarp, offsets_[group / 4], group % 4, 4);
+    const auto weight = [&](uint32_t codes, int byte) {
+      const int shift = 8 * byte + group % 2 * 4;
+      if constexpr (kSubnormal) {
+        return fmaf(__uint_as_float(codes & 15 << shift), byte ? scale * 0x1p-8f : scale, offset);
+      } else {
+        const uint32_t power = (127 + 23 - shift) << 23;
+        const uint32_t raised = weight_only::mask_and_flip(codes, 15 << shift, power);
+        return fmaf(__uint_as_float(raised) - __uint_as_float(power), scale, offset);
+      }
+    };
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // Two groups share their bytes.
       if (group % 2 == 0) codes_[i] = low_[8 * group + 4 * i];
-      const int shift = group % 2 * 4;
-      pairs[i] =
-          round_pair<T>(weight(codes_[i], shift, scale, offset), weight(codes_[i], shift + 8, scale, offset));
+      pairs[i] = round_pair<T>(weight(codes_[i], 0), weight(codes_[i], 1));
     }
   }
 
  private:
-  __device__ __forceinline__ float times_factor(float unit, int which, int group) const {
-    const uint32_t raised = __byte_perm(factors_[which][group / 4], 0x43000000u, 0x7044 | group % 4 << 8);
-    return fmaf(__uint_as_float(raised), unit, -kOrigin * unit);
-  }
-
-  static __device__ __forceinline__ float weight(uint32_t codes, int shift, float scale, float offset) {
-    if constexpr (kSubnormal) {
-      return fmaf(__uint_as_float(codes & 15 << shift), scale * (1.0f / (1 << shift)), offset);
-    } else {
-      const uint32_t power = (127 + 23 - shift) << 23;
-      const uint32_t raised = weight_only::mask_and_flip(codes, 15 << shift, power);
-      return fmaf(__uint_as_float(raised) - __uint_as_float(power), scale, offset);
-    }
-  }
-
   const uint16_t* low_;
-  float scale_, minimum_;
-  // Of the scale and of the minimum, a byte for each group.
-  uint32_t factors_[2][2];
+  float scales_[2], offsets_[2];
   uint32_t codes_[4];
 };
 
