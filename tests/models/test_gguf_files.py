@@ -128,11 +128,25 @@ def test_a_split_model_loads_from_its_first_file(write, tmp_path):
         load_model(first)
 
 
-def _with_a_merge(writer):
-    """The format has no empty arrays, and the bytes' vocabulary no merges. This one makes up a token."""
-    writer.kv_data[0]["tokenizer.ggml.tokens"].value[2] = "ab"
+def _with_a_merge(writer, pair="a b"):
+    """The format has no empty arrays, and the bytes' vocabulary no merges. This one takes <pad>'s place."""
+    writer.kv_data[0]["tokenizer.ggml.tokens"].value[2] = pair.replace(" ", "")
     writer.kv_data[0]["tokenizer.ggml.token_type"].value[2] = gguf.TokenType.NORMAL
-    writer.add_token_merges(["a b"])
+    writer.add_token_merges([pair])
+
+
+def test_text_is_cut_as_the_file_says_or_with_a_warning(write):
+    def tokenizer(split):
+        def change(writer):
+            _with_a_merge(writer, "1 2")
+            writer.add_tokenizer_pre(split)
+
+        return load_model(write(tokenizer=byte_tokenizer(), change=change), device="cpu").tokenizer
+
+    assert tokenizer("default").tokenize("12") == ["12"]
+    assert tokenizer("smollm").tokenize("12") == ["1", "2"]
+    with pytest.warns(RuntimeWarning, match="does not know tokenizer.ggml.pre 'unheard-of'"):
+        tokenizer("unheard-of")
 
 
 def test_generate_uses_the_files_tokenizer_template_and_end_tokens(write, capsys):

@@ -90,7 +90,7 @@ def _load_gguf(path: Path, device: torch.device, dtype: torch.dtype | None, reci
     check_model_type(file.options.get("model_type"))
     source = _transformers_config(file.options)
     config = from_transformers(source)
-    check_tensors(file, config)
+    check_tensors(file, config, "its metadata")
     is_quantized = any(isinstance(file.read(name, file.dtype), Quantized) for name in file.shapes)
     recipe = _fitted(recipe, config, is_quantized=is_quantized)
     tokenizer, end_tokens = file.load_tokenizer(), as_end_tokens(source.eos_token_id)

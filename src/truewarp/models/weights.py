@@ -98,21 +98,21 @@ def outline(config: DecoderConfig) -> Decoder:
     return Decoder(replace(config, context_length=1), torch.device("meta"), torch.bfloat16)
 
 
-def check_tensors(source: Source, config: DecoderConfig) -> None:
+def check_tensors(source: Source, config: DecoderConfig, origin: str = "config.json") -> None:
     """Refuse tensors that do not fit `config`, before any memory is spent on the model."""
     shapes = source.shapes
     targets = named_tensors(outline(config), shapes)
     twice_tied = config.tied_embeddings and {EMBEDDING, HEAD} <= shapes.keys()
     stored = shapes.keys() - ({HEAD} if twice_tied else set())
-    refuse(targets.keys() - stored, "the checkpoint lacks tensors that config.json calls for")
+    refuse(targets.keys() - stored, f"the checkpoint lacks tensors that {origin} calls for")
     surplus = [name for name in stored - targets.keys() if not _is_zero_bias(source, name)]
-    refuse(surplus, "config.json has no place for tensors")
+    refuse(surplus, f"{origin} has no place for tensors")
     misshapen = [
         f"{name} is {list(shapes[name])}, not {list(target.shape)}"
         for name, target in targets.items()
         if shapes[name] != target.shape
     ]
-    refuse(misshapen, "shapes disagree with config.json")
+    refuse(misshapen, f"shapes disagree with {origin}")
     if twice_tied:
         head, embedding = (source.read(name, source.dtype) for name in (HEAD, EMBEDDING))
         if not (isinstance(head, Tensor) and isinstance(embedding, Tensor) and torch.equal(head, embedding)):

@@ -1,5 +1,6 @@
 """The tokenizer and the end tokens that a file's metadata describes."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,22 +25,36 @@ def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
 
 
 def load_tokenizer(path: Path, metadata: Mapping[str, Any]) -> Any:
-    """Return transformers' reading of the vocabulary, with what the file leaves unsaid, or None."""
+    """Return transformers' reading of the vocabulary, or None if the file has none."""
     if "tokenizer.ggml.tokens" not in metadata:
         return None
-    from tokenizers import pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
+    split, is_bytes = metadata.get("tokenizer.ggml.pre"), metadata.get("tokenizer.ggml.model") == "gpt2"
     try:
         tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
+        starts = split in _LLAMA3_SPLITS or not is_bytes
+        tokenizer.add_bos_token = bool(metadata.get("tokenizer.ggml.add_bos_token", starts))
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise InputError(f"its tokenizer cannot be read: {summary(error)}") from error
-    core, split = tokenizer.backend_tokenizer, metadata.get("tokenizer.ggml.pre")
+    if is_bytes:
+        _complete_split(tokenizer.backend_tokenizer, split)
+    return tokenizer
+
+
+def _complete_split(core: Any, split: Any) -> None:
+    """A file only names how text is cut before merging, and transformers falls back on GPT-2's way."""
+    from tokenizers import pre_tokenizers
+
+    if split in _LLAMA3_SPLITS:
+        core.model.ignore_merges = True
     if split == "smollm":
         digits = pre_tokenizers.Digits(individual_digits=True)
         core.pre_tokenizer = pre_tokenizers.Sequence([digits, core.pre_tokenizer])
-    if split in _LLAMA3_SPLITS:
-        core.model.ignore_merges = True
-    starts = split in _LLAMA3_SPLITS or metadata.get("tokenizer.ggml.model") == "llama"
-    tokenizer.add_bos_token = bool(metadata.get("tokenizer.ggml.add_bos_token", starts))
-    return tokenizer
+    elif split not in (None, "default", "gpt-2") and "Split(" not in repr(core.pre_tokenizer):
+        warnings.warn(
+            f"transformers does not know tokenizer.ggml.pre {split!r}, so text may get other tokens than the "
+            "model was trained on. Set the model's `tokenizer` to its own, or give token ids",
+            RuntimeWarning,
+            stacklevel=2,
+        )
