@@ -15,6 +15,10 @@ ROWS = [
 ]
 
 
+def test_the_compiled_peer_has_its_rows():
+    assert set(quantizing._COMPILED_ROWS) <= {each.name for each in quantizing.workloads()}
+
+
 @pytest.mark.parametrize("workload", ROWS, ids=lambda each: each.name)
 def test_a_row_is_timed_only_if_its_peer_agrees(workload, device, monkeypatch):
     monkeypatch.setattr(quantizing, "_MOST_COPIES", 2)

@@ -24,7 +24,6 @@ FEW_ROWS, MANY_ROWS = 16, 16384
 # the cache, where a model's previous kernel would have left them.
 _MOST_COPIES = 32
 
-# Compiling takes seconds, so it is only done for this one.
 _USUAL = "fp8 in groups of 128"
 _WITHIN_ROWS: dict[str, dict[str, Any]] = {
     "int8 by row": {"format": "int8"},
@@ -46,6 +45,13 @@ _ACROSS_ROWS: dict[str, dict[str, Any]] = {
     "fp8 in 128x128": {"format": "fp8", "block": (128, 128)},
     "fp8 by tensor": {"format": "fp8", "block": (0, 0)},
 }
+
+
+# Each takes seconds to compile.
+_COMPILED_ROWS = [
+    f"{form}, {_USUAL}, {FEW_ROWS} rows"
+    for form in ("quantize 4096", "rms_norm_quantize 4096 with residual", "gated_activation_quantize 12288")
+]
 
 
 def workloads() -> list[Workload]:
@@ -77,7 +83,7 @@ def workloads() -> list[Workload]:
 def _reference(call: Call, prepare: Callable[[Any], Any]) -> timing.Run:
     x, name = call["x"], call.suite.name
     if name == "dequantize":
-        parts = (x.values, x.scales, x.zeros, x.global_scales, x.format, *x.block, x.hadamard, None)
+        parts: Any = (x.values, x.scales, x.zeros, x.global_scales, x.format, *x.block, x.hadamard, None)
         return lambda: reference.dequantize(*parts).to(x.dtype)
     width = x.shape[-1] // (2 if name == "gated_activation_quantize" else 1)
     options = {key: value for key, value in call.arguments.items() if key in Options.__annotations__}
@@ -113,7 +119,7 @@ def _bytes_moved(call: Call) -> int:
 def measure(workload: Workload, device: torch.device, ceilings: Ceilings) -> Row:
     row = Row(workload.operator, workload.shape)
     peers: dict[str, Callable[[Any], Any]] = {EAGER: lambda function: function}
-    if workload.shape.endswith(f"{_USUAL}, {FEW_ROWS} rows"):
+    if workload.name in _COMPILED_ROWS:
         peers[COMPILED] = functools.cache(functools.partial(torch.compile, fullgraph=True, dynamic=False))
     with timing.measuring(device):
         call = workload.call(device)
