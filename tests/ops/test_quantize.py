@@ -7,6 +7,7 @@ import torch
 
 from truewarp import ops
 from truewarp.ops.quantization.cases import RECIPES, ROW_RECIPES
+from truewarp.ops.quantization.conversion import QUANTIZE
 from truewarp.ops.verification.invariance import difference
 from truewarp.ops.verification.suite import Draw
 from truewarp.ops.verification.views import map_tensors, tensors_in, transposed
@@ -204,6 +205,21 @@ def test_a_quantised_layer_compiles_for_any_batch(device):
     for rows in (5, 11):
         x = draw.normal(rows, 64)
         assert difference(tensors_in(compiled(x)), tensors_in(layer(x))) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [3 << power for power in range(4, 13)])
+def test_the_fused_norm_sums_in_the_norms_order_with_any_team(width, monkeypatch):
+    """Only a few codes in a million show another order, and fp16 shows the most."""
+    draw = Draw("cuda", torch.float16)
+    x, weight = draw.normal(2**23 // width, width), draw.normal(width)
+    recipe = {"format": "int8", "block": (1, 32)}
+    expected = tensors_in(ops.quantize(ops.rms_norm(x, weight), **recipe))
+    monkeypatch.setattr(QUANTIZE, "run", lambda *_: pytest.fail("the two operators ran apart"))
+    for pieces in (1, 8):  # A small call has a kernel of its own.
+        found = [tensors_in(ops.rms_norm_quantize(rows, weight, **recipe)) for rows in x.chunk(pieces)]
+        assert difference([torch.cat(parts) for parts in zip(*found, strict=True)], expected) is None
+    ops.gated_activation_quantize(torch.cat([x, x], 1), **recipe)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,17 @@ from truewarp.ops.quantization import dequantize, gated_activation_quantize, qua
 from truewarp.ops.quantization.layouts import LAYOUTS
 from truewarp.ops.quantization.recipe import Options
 from truewarp.ops.verification.invariance import SCHEDULES, in_any_layout
-from truewarp.ops.verification.suite import BF16, Arguments, Call, Case, Comparisons, Draw, Outputs, Suite
+from truewarp.ops.verification.suite import (
+    BF16,
+    FP16,
+    Arguments,
+    Call,
+    Case,
+    Comparisons,
+    Draw,
+    Outputs,
+    Suite,
+)
 
 # Each way for a row to find its scales on its own.
 ROW_RECIPES: list[Arguments] = [
@@ -30,11 +41,14 @@ ROW_RECIPES: list[Arguments] = [
     {"format": "nvfp4", "power_of_two": True, "hadamard": True},
     {"format": "mxfp4"},
 ]
+_SQUARES: Arguments = {"format": "int8", "block": (128, 128), "power_of_two": True, "hadamard": True}
+_MATRICES: Arguments = {"format": "int8", "block": (0, 0), "zeros": True}
 RECIPES: list[Arguments] = [
     *ROW_RECIPES,
     *({"format": "fp8", "block": block} for block in ((128, 128), (0, 0))),
-    *({"format": "int8", "block": block, "zeros": True} for block in ((128, 128), (0, 0))),
-    {"format": "int8", "block": (128, 128), "power_of_two": True, "hadamard": True},
+    {"format": "int8", "block": (128, 128), "zeros": True},
+    _SQUARES,
+    _MATRICES,
 ]
 _OPTIONS = ("format", *Options.__annotations__)
 
@@ -136,7 +150,7 @@ def _with_counts(call: Call) -> Comparisons:
     for dtype in (torch.int32, torch.int64):
         together = call(x=x, counts=torch.tensor(counts, dtype=dtype, device=x.device))
         for matrix, count in enumerate(counts):
-            alone = call.map(lambda part, m=matrix, n=count: part[m, : max(n, 0)], call.suite.per_row)()  # type: ignore[misc]
+            alone = call.map(itemgetter((matrix, slice(max(count, 0)))), call.suite.per_row)()
             kept = [whole[matrix, : len(part)] for whole, part in zip(together, alone, strict=True)]
             yield f"{count} rows of matrix {matrix}", kept, alone
 
@@ -160,7 +174,7 @@ def _exact_gated(x: Tensor, kind: str = "silu", limit: float | None = None, **_:
 def _cases(exactly: Callable[[Call], Comparisons], **own: Any) -> list[Case]:
     fp8: Arguments = {"format": "fp8", "block": (1, 128), **own}
     int8: Arguments = {"format": "int8", "zeros": True, **own}
-    large: Arguments = {"small": False, "dtypes": BF16, "gpu_dtypes": (*BF16, torch.float16)}
+    large: Arguments = {"small": False, "dtypes": (), "gpu_dtypes": BF16 + FP16}
     return [
         Case("ragged groups", in_any_layout, exactly, typical=True, rows=37, width=576, **fp8),
         Case("odd width", in_any_layout, exactly, dtypes=BF16, rows=11, width=1001, **int8),
@@ -170,7 +184,7 @@ def _cases(exactly: Callable[[Call], Comparisons], **own: Any) -> list[Case]:
         Case("wide experts' rows", _with_counts, dtypes=BF16, stack=(3,), rows=3, width=2080, **int8),
         Case("many rows", *SCHEDULES, small=False, dtypes=BF16, rows=1100, width=48, **int8),
         *(
-            Case(f"{rows} rows of {width}", *checks, **large | {"dtypes": ()}, rows=rows, width=width, **fp8)
+            Case(f"{rows} rows of {width}", *checks, **large, rows=rows, width=width, **fp8)
             for rows, width, checks in (
                 (4200, 512, (*SCHEDULES, exactly)),
                 (2100, 1024, (exactly,)),
@@ -190,9 +204,9 @@ _QUANTIZE = Suite(
     _make,
     [
         *_cases(_as_the_reference),
-        Case("squares", in_any_layout, _as_the_reference, stack=(2,), rows=150, width=160, **RECIPES[-1]),
-        Case("experts' squares", _with_counts, dtypes=BF16, stack=(3,), rows=300, width=144, **RECIPES[-5]),
-        Case("experts' own scales", _with_counts, dtypes=BF16, stack=(3,), rows=9, width=40, **RECIPES[-2]),
+        Case("squares", in_any_layout, _as_the_reference, stack=(2,), rows=150, width=160, **_SQUARES),
+        Case("experts' squares", _with_counts, dtypes=BF16, stack=(3,), rows=300, width=160, **_SQUARES),
+        Case("experts' own scales", _with_counts, dtypes=BF16, stack=(3,), rows=9, width=40, **_MATRICES),
     ],
     per_row=("x",),
     reference=lambda x, **_: x,

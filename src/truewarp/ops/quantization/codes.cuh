@@ -65,29 +65,43 @@ __device__ __forceinline__ float2 from_e4m3(uint32_t pair) {
 #endif
 }
 
-// Eight codes, the first in the lowest four bits, for `values` times eight times `eighth`. In eighths, the
-// product saturates for free.
+// The sizes of eight codes, the first in the lowest four bits, for `values` times eight times `eighth`. In
+// eighths, the product saturates for free. NaN gives 0.
 //
 // The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are evenly spaced up to 2 and up to 4, and the last begins
 // past 5. So a code is the least of three lines, and a sum with 2^23 leaves each of those rounded in its low
 // bits.
-__device__ __forceinline__ uint32_t to_e2m1(const Floats& values, float eighth) {
-  constexpr float kShift = 0x1p23f;
-  constexpr uint32_t kShiftBits = 0x4B000000u;
+__device__ __forceinline__ uint32_t to_e2m1_sizes(const Floats& values, float eighth) {
   // The float below 0.8 takes 5/8 to just under a half, and the next float to just over.
   constexpr float kLastSlope = 0x1.999998p-1f;
-  uint32_t word = 0;
-#pragma unroll
-  for (int i = kPackSize - 1; i >= 0; --i) {
-    const float size = __saturatef(fabsf(values[i]) * eighth);
+  const auto code = [&](int index) {
+    const float size = __saturatef(fabsf(values[index]) * eighth);
     const auto line = [&](float slope, float start) {
-      return __float_as_uint(fmaf(size, slope, kShift + start));
+      return __float_as_uint(fmaf(size, slope, 0x1p23f + start));
     };
-    const uint32_t code = min(min(line(16.0f, 0.0f), line(8.0f, 2.0f)), line(kLastSlope, 6.0f));
-    word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + code;
-  }
-  // The high bits that came with every code but the last two have been shifted out.
-  return word - kShiftBits - (kShiftBits << 4);
+    return min(min(line(16.0f, 0.0f), line(8.0f, 2.0f)), line(kLastSlope, 6.0f));
+  };
+  const auto half = [&](int first) {
+    return ((code(first + 3) * 16 + code(first + 2)) * 16 + code(first + 1)) * 16 + code(first);
+  };
+  return __byte_perm(half(0), half(4), 0x5410);
+}
+
+// Each element's sign is the top one of its four bits. The others mean nothing.
+template <typename T>
+__device__ __forceinline__ uint32_t signs_by_fours(const Pack<T>& pack) {
+  uint32_t words[sizeof(pack) / sizeof(uint32_t)];
+  memcpy(words, &pack, sizeof(pack));
+  // The top bytes of four elements.
+  const auto tops = [&](int first) {
+    if constexpr (sizeof(T) == 2)
+      return __byte_perm(words[first / 2], words[first / 2 + 1], 0x7531);
+    else
+      return __byte_perm(__byte_perm(words[first], words[first + 1], 0x73),
+                         __byte_perm(words[first + 2], words[first + 3], 0x73), 0x5410);
+  };
+  const uint32_t even = __byte_perm(tops(0), tops(4), 0x6420), odd = __byte_perm(tops(0), tops(4), 0x7531);
+  return (even >> 4 & 0x0F0F0F0Fu) | (odd & 0xF0F0F0F0u);
 }
 
 // Decodes the low four bits.

@@ -49,6 +49,14 @@ __device__ __forceinline__ void measure(const Target& target, const Place<kRuns,
   }
 }
 
+// Works the address out whether or not it is `wanted`, so that no branch parts one run's scale from the
+// next's.
+template <typename T>
+__device__ __forceinline__ void store_if(bool wanted, T* address, T value) {
+  compute_now(address);
+  if (wanted) *address = value;
+}
+
 // Finds the scale of each run's group of 2^`bits` runs by `rule`, and stores the parts of it that are named.
 template <bool kWide, bool kNarrow, int kRuns, bool kWhole, typename Rule>
 __device__ __forceinline__ void scale_groups(const Target& target, const Place<kRuns, kWhole>& place,
@@ -71,8 +79,9 @@ __device__ __forceinline__ void scale_groups(const Target& target, const Place<k
 #pragma unroll
   for (int i = 0; i < kRuns; ++i) {
     scales[i] = rule(extents[i]);
-    if (kWide && leads && place.stores(i)) wide[place.index(i) >> bits] = scales[i].wide;
-    if (kNarrow && leads && place.stores(i)) narrow[place.index(i) >> bits] = scales[i].narrow;
+    const auto group = place.index(i) >> bits;
+    if constexpr (kWide) store_if(leads && place.stores(i), &wide[group], scales[i].wide);
+    if constexpr (kNarrow) store_if<int8_t>(leads && place.stores(i), &narrow[group], scales[i].narrow);
   }
 }
 
@@ -82,14 +91,13 @@ __device__ __forceinline__ void quantize_runs(const Target& target, const Place<
                                               const Run<T> (&runs)[kRuns],
                                               const Extent<true> (&extents)[kRuns], Scale of_row,
                                               const Row<uint8_t>& values) {
+  if (target.given_wide) of_row = target.wide_rule(of_row);
   Scale scales[kRuns];
   if (target.group_bits < 0) {
-    if (target.given_wide) of_row.multiplier = 1.0f / of_row.wide;
 #pragma unroll
     for (Scale& scale : scales) scale = of_row;
   } else if (target.format == Format::kNvfp4) {
-    const float inverse = 1.0f / (6.0f * of_row.wide);
-    const auto rule = [&](Extent<false> extent) { return nvfp4_scale(extent[0], of_row.wide, inverse); };
+    const auto rule = [&](Extent<false> extent) { return nvfp4_scale(extent[0], of_row); };
     scale_groups<false, true>(target, place, extents, 0, rule, scales);
   } else if (target.format == Format::kMxfp4) {
     const auto rule = [](Extent<false> extent) { return mxfp4_scale(extent[0]); };

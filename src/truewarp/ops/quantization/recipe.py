@@ -16,7 +16,7 @@ from truewarp.ops.quantization.layouts import (
     scales_shape,
 )
 from truewarp.ops.quantization.quantized import Quantized, tensors_of
-from truewarp.ops.quantization.reference import SMALLEST_SCALE
+from truewarp.ops.quantization.reference import LARGEST_SCALE, SMALLEST_SCALE
 
 INPUTS = (
     "str format, int block_rows, int block_columns, Tensor? scale, Tensor? zero, bool with_zeros, "
@@ -104,7 +104,7 @@ def check_recipe(
     if power_of_two:
         raise ValueError("power_of_two is for scales that are found, not for one that is given")
     if not isinstance(scale, Tensor):
-        number = check_number("scale", scale, SMALLEST_SCALE, 1 / SMALLEST_SCALE)
+        number = check_number("scale", scale, SMALLEST_SCALE, LARGEST_SCALE)
         scale = torch.full((), number, dtype=torch.float32, device=x.device)
     scale = _for_each_matrix("scale", scale, torch.float32, x)
     zero = None if zeros is False else _for_each_matrix("zeros", zeros, torch.int8, x)

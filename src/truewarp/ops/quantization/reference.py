@@ -15,8 +15,8 @@ from truewarp.ops.quantization.layouts import HADAMARD_SIZE, Block, scales_shape
 Parts = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0, "nvfp4": 6.0, "mxfp4": 6.0}
-# The smallest normal fp32, whose reciprocal is finite.
-SMALLEST_SCALE = 2.0**-126
+# Every scale that is found lies within these, so both it and its reciprocal are normal numbers.
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-126, 448 * 2.0**117
 _SMALLEST_E4M3 = 2.0**-9
 _MANTISSA_BITS = 23
 
@@ -110,7 +110,7 @@ def _nvfp4(x: Tensor, block: Block, scale: Tensor | None, power: bool) -> Parts:
         scale = found = _scale_for(peaks.amax(-1, True), 6.0 * 448.0, power, SMALLEST_SCALE / _SMALLEST_E4M3)
     scales = _to_e4m3((peaks * (6.0 * scale).reciprocal()).where(peaks.isfinite(), torch.nan))
     steps = scales.float() * scale
-    multipliers = steps.reciprocal().where(steps >= SMALLEST_SCALE, torch.nan)
+    multipliers = steps.reciprocal().where((steps >= SMALLEST_SCALE) & (steps <= LARGEST_SCALE), torch.nan)
     return _to_e2m1(tiles, multipliers), scales, None, found
 
 
@@ -145,7 +145,9 @@ def quantize(
         parts = _mxfp4(matrices, block)
     else:
         parts = _eight_bits(matrices, format, block, scale, zero, with_zeros, power_of_two)
-    return parts if x.dim() > 1 else tuple(None if part is None else part[0] for part in parts)
+    if x.dim() == 1:
+        parts = tuple(None if part is None else part[0] for part in parts)
+    return parts
 
 
 def rms_norm_quantize(

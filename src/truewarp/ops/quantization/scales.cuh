@@ -5,6 +5,7 @@
 
 #include "codes.cuh"
 #include "extents.cuh"
+#include "truewarp/cuda/approximate.cuh"
 
 namespace truewarp::quantization {
 
@@ -22,7 +23,18 @@ TW_INLINE constexpr bool has_four_bits(Format format) {
   return format == Format::kNvfp4 || format == Format::kMxfp4;
 }
 
-constexpr float kSmallestScale = 0x1p-126f;
+constexpr float kSmallestScale = 0x1p-126f, kLargestScale = 448 * 0x1p117f;
+
+// 1 / `scale`, correctly rounded, for NaN or a scale within those bounds. These are the compiler's own steps,
+// without its branch for other numbers.
+__device__ __forceinline__ float reciprocal(float scale) {
+#ifdef __HIPCC__
+  return 1.0f / scale;
+#else
+  const float guess = fast_reciprocal(scale);
+  return fmaf(guess, -fmaf(scale, guess, -1.0f), guess);
+#endif
+}
 
 struct Scale {
   // What is stored: an fp32 scale, and a zero point or a scale of one byte.
@@ -38,6 +50,7 @@ class WideRule {
   WideRule(Format format, bool power_of_two)
       : step_(1.0 / steps_in(format)),
         smallest_(format == Format::kNvfp4 ? kSmallestScale * 0x1p9f : kSmallestScale),
+        widest_(format == Format::kNvfp4 ? 6.0f : 1.0f),
         dropped_(power_of_two ? (1 << kMantissaBits) - 1 : 0) {}
 
   __device__ Scale operator()(const Extent<false>& extent) const { return of_size(extent[0]); }
@@ -46,6 +59,11 @@ class WideRule {
     Scale scale = of_size(extent[0] * 0.5f + extent[1] * 0.5f);
     scale.narrow = __float2int_rn(fmaxf(extent[1] * scale.multiplier, 0.0f)) - 128;
     return scale;
+  }
+
+  // Completes a scale that was given, and so may be any number.
+  __device__ Scale operator()(const Scale& given) const {
+    return {given.wide, given.narrow, 1.0f / (given.wide * widest_)};
   }
 
  private:
@@ -57,18 +75,20 @@ class WideRule {
   __device__ Scale of_size(float size) const {
     const uint32_t bits = (__float_as_uint(fmaxf(size * step_, smallest_)) + dropped_) & ~dropped_;
     const float scale = size < INFINITY ? __uint_as_float(bits) : quiet_nan();
-    return {scale, 0, 1.0f / scale};
+    return {scale, 0, reciprocal(scale * widest_)};
   }
 
   float step_, smallest_;
+  // A global scale's multiplier takes a group's peak to that group's scale, so it includes the largest code.
+  float widest_;
   uint32_t dropped_;
 };
 
-// `inverse` is that of `global` times the largest code.
-__device__ __forceinline__ Scale nvfp4_scale(float peak, float global, float inverse) {
-  const uint32_t code = to_e4m3(peak < INFINITY ? peak * inverse : quiet_nan(), 0.0f);
-  const float step = from_e4m3(code).x * global;
-  return {0.0f, static_cast<int>(code), 1.0f / (step >= kSmallestScale ? step : quiet_nan())};
+__device__ __forceinline__ Scale nvfp4_scale(float peak, const Scale& global) {
+  const uint32_t code = to_e4m3(peak < INFINITY ? peak * global.multiplier : quiet_nan(), 0.0f);
+  const float step = from_e4m3(code).x * global.wide;
+  const bool is_usable = step >= kSmallestScale && step <= kLargestScale;
+  return {0.0f, static_cast<int>(code), reciprocal(is_usable ? step : quiet_nan())};
 }
 
 __device__ __forceinline__ Scale mxfp4_scale(float peak) {
@@ -93,8 +113,8 @@ template <Code kCode, typename T>
 __device__ __forceinline__ uint2 encode(const Pack<T>& pack, const Scale& scale) {
   Floats x = widen_here(pack);
   if constexpr (kCode == Code::kE2m1) {
-    const uint32_t codes = to_e2m1(x, scale.multiplier * 0.125f);
-    return {scale.multiplier == scale.multiplier ? codes : 0, 0};
+    const uint32_t signs = scale.multiplier == scale.multiplier ? 0x88888888u : 0;
+    return {to_e2m1_sizes(x, scale.multiplier * 0.125f) | (signs_by_fours(pack) & signs), 0};
   } else {
 #pragma unroll
     for (float& value : x.values) {
@@ -102,8 +122,8 @@ __device__ __forceinline__ uint2 encode(const Pack<T>& pack, const Scale& scale)
       if constexpr (kCode == Code::kInt8) value += scale.narrow;
     }
     if constexpr (kCode == Code::kE4m3) {
-      return {to_e4m3(x[0], x[1]) | to_e4m3(x[2], x[3]) << 16, to_e4m3(x[4], x[5]) | to_e4m3(x[6], x[7])
-                                                                                         << 16};
+      const auto four = [&](int i) { return to_e4m3(x[i], x[i + 1]) | to_e4m3(x[i + 2], x[i + 3]) << 16; };
+      return {four(0), four(4)};
     } else {
       return {to_int8(x[0], x[1], x[2], x[3]), to_int8(x[4], x[5], x[6], x[7])};
     }
