@@ -26,7 +26,7 @@ def run_triton(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("operator", ["linear", "attention", "paged_attention"])
+@pytest.mark.parametrize("operator", ["linear", "scaled_linear", "attention", "paged_attention"])
 def test_triton_kernels_are_accurate_in_the_interpreter(operator):
     outcomes = run_triton("interpret", operator)
     assert len(outcomes) >= 3

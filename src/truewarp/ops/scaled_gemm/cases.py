@@ -157,6 +157,7 @@ _RAGGED: dict[str, Any] = {"rows": 37, "n": 272, "k": 576, "bias": True}
 # At one number of rows or another, these reach every tile. None divides a size.
 _MANY_PLANS: dict[str, dict[str, Any]] = {
     "narrow tiles": {"rows": 2100, "n": 1040, "k": 3136},
+    "middling tiles": {"rows": 1100, "n": 4112, "k": 2112},
     "wide tiles": {"rows": 2100, "n": 6160, "k": 1088, "bias": True},
 }
 

@@ -151,7 +151,7 @@ void multiply_rows(const Operands& operands, int expert, int64_t first, int64_t 
 void scaled_linear(Tensor x, Tensor x_scales, MaybeTensor x_zeros, Tensor weight, Tensor weight_scales,
                    MaybeTensor bias, MaybeTensor offsets, int x_group, int weight_rows, int weight_group,
                    Tensor out) {
-  const int span = span_of(x, x_group, weight_group);
+  const int span = span_of(is_fp8(x), x_group, weight_group);
   const Operands operands{RowArray<const uint8_t, 1>(x),
                           RowArray<const uint8_t, 2>(weight),
                           {x_scales, x_zeros, weight_scales, x_group, weight_rows, weight_group},

@@ -34,7 +34,7 @@ void linear(Tensor x, Tensor x_scales, MaybeTensor x_zeros, Tensor weight, Tenso
   if (std::max({rows, columns, x.size(1)}) > kMaxSize)
     TVM_FFI_THROW(ValueError) << "an int8 product may have 2^30 rows and columns on this GPU";
   if (rows == 0 || columns == 0) return;
-  const int span = span_of(x, x_group, weight_group);
+  const int span = span_of(is_fp8(x), x_group, weight_group);
   const Product product{Codes(x),
                         Codes(weight),
                         Scales(x_scales, x_zeros, weight_scales, x_group, weight_rows, weight_group),

@@ -13,9 +13,9 @@ constexpr int kLongestSpan = 128;
 inline bool is_fp8(Tensor values) { return values.dtype().code != kDLInt; }
 
 // How many products are summed before a scale is applied, or 0 for all of them.
-inline int span_of(Tensor x, int x_group, int weight_group) {
+inline int span_of(bool fp8, int x_group, int weight_group) {
   if (x_group && weight_group) return std::min(x_group, weight_group);
-  return x_group ? x_group : weight_group ? weight_group : is_fp8(x) ? kLongestSpan : 0;
+  return x_group ? x_group : weight_group ? weight_group : fp8 ? kLongestSpan : 0;
 }
 
 // One entry for each block of `rows` by `group` values, where a group of 0 is all of K.

@@ -51,20 +51,19 @@ class Tiles {
       : plan_(arguments.product.plan),
         dense_(arguments.product),
         experts_(arguments.groups ? std::optional(GroupWalk(*arguments.groups)) : std::nullopt),
-        number_(blockIdx.x >> (plan_.cluster - 1)) {}
+        number_(blockIdx.x) {}
 
   // Moves to the first tile or the next, if there is one.
   __device__ bool advance() {
     const int number = number_;
     number_ += plan_.clusters;
     if (!experts_) {
-      if (number >= plan_.clusters && !dense_.advance()) return false;
+      if (number != blockIdx.x && !dense_.advance()) return false;
       corner = dense_.corner();
       return true;
     }
     const GroupTile tile = experts_->find(number);
-    const int across = tile.across * plan_.cluster + (blockIdx.x & (plan_.cluster - 1));
-    corner = {min(tile.first_row, plan_.last_row), min(across * plan_.out_width, plan_.last_column),
+    corner = {min(tile.first_row, plan_.last_row), min(tile.across * plan_.out_width, plan_.last_column),
               tile.first_row, tile.end_row};
     expert = tile.expert;
     return static_cast<bool>(tile);

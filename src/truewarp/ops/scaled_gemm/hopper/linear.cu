@@ -91,21 +91,18 @@ const Plan& remembered_plan(const Problem& problem, const Recipe& recipe) {
 
 // Only the device knows each expert's rows, so the tiles are as high as twice their mean.
 Plan plan_for_experts(Problem problem, const Recipe& recipe, Tensor offsets, std::optional<Groups>& groups) {
+  constexpr StageShape kNarrow{64, 2}, kMiddling{128, 1}, kWide{256, 1};
   const int64_t rows = problem.rows, columns = problem.columns, experts = offsets.size(0) - 1;
-  int height = std::max(8, power_of_two_for(std::min(rows, 2 * rows / experts + 4), 128));
-  StageShape shape = height <= 16   ? StageShape{64, 2}
-                     : height <= 64 ? StageShape{128, 1}
-                                    : StageShape{256, 1};
-  if (!can_serve(recipe, shape)) shape = {128, 1};
-  int cluster = 1;
-  const int area_width = shape.width / problem.halves * cluster;
-  groups.emplace(offsets, rows, height, ceil_div(columns, area_width));
+  const int height = std::max(8, power_of_two_for(std::min(rows, 2 * rows / experts + 4), 128));
+  const StageShape shape = height <= 16 ? kNarrow : can_serve(recipe, kWide) ? kWide : kMiddling;
+  const int out_width = shape.width / problem.halves;
+  groups.emplace(offsets, rows, height, ceil_div(columns, out_width));
 
   // To the plan, all tiles lie side by side.
   problem.rows = height;
-  problem.columns = groups->most_tiles() * area_width;
+  problem.columns = groups->most_tiles() * out_width;
   problem.sliceable &= height > 32;
-  Plan plan = make_plan(problem, recipe, shape, height, 1, cluster);
+  Plan plan = make_plan(problem, recipe, shape, height, 1, 1);
   plan.last_row = std::max<int64_t>(rows - height, 0);
   end_at(plan, recipe, columns);
   return plan;
@@ -116,23 +113,14 @@ bool multiply(Tensor x_tensor, Tensor x_scales, const MaybeTensor& x_zeros, Tens
               int weight_rows, int weight_group, int halves, Tensor out_tensor) {
   const Codes x(x_tensor, 1), weight(weight_tensor, halves);
   const auto out = Matrix::of(out_tensor);
-  const int span = span_of(x_tensor, x_group, weight_group);
-  if (!x.can_load() || !weight.can_load() || !gemm::is_in_pairs(out) || (span && x_zeros.has_value()))
+  const Recipe recipe =
+      Recipe::of(is_fp8(x_tensor), x_group, weight_rows, weight_group, x_zeros.has_value(), bias.has_value());
+  if (!x.can_load() || !weight.can_load() || !gemm::is_in_pairs(out) || (recipe.span && recipe.has_zeros))
+    return false;
+  // A gate that ends within a block leaves the tiles of its two halves at unlike places in theirs.
+  if (recipe.follows_blocks() && (weight_rows != kBlockRows || (halves == 2 && out->columns % kBlockRows)))
     return false;
 
-  const bool in_blocks = weight_group && weight_rows > 1;
-  // A gate that ends within a block leaves the tiles of its two halves at unlike places in theirs.
-  if (in_blocks && (weight_rows != kBlockRows || (halves == 2 && out->columns % kBlockRows))) return false;
-  const Scaling scaling = !span                        ? Scaling::kAtEnd
-                          : !weight_group || in_blocks ? Scaling::kByHalves
-                                                       : Scaling::kByColumns;
-  const Recipe recipe{is_fp8(x_tensor),
-                      scaling,
-                      span,
-                      x_group > 0,
-                      weight_group > 0,
-                      x_zeros.has_value(),
-                      bias.has_value() || !weight_group};
   const Problem problem = gemm::problem_of(x.matrix(), halves, *out);
   std::optional<Groups> groups;
   const Plan plan = offsets.has_value() ? plan_for_experts(problem, recipe, offsets.value(), groups)

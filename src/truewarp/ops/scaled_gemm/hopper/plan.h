@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../../gemm/hopper/plan.h"
+#include "../scales.h"
 
 namespace truewarp::scaled_gemm {
 
@@ -32,6 +33,13 @@ constexpr bool has_kernel(bool fp8, Scaling scaling, int width) {
 
 // What a plan depends on, apart from the sizes.
 struct Recipe {
+  static Recipe of(bool fp8, int x_group, int weight_rows, int weight_group, bool has_zeros, bool has_bias) {
+    const int span = span_of(fp8, x_group, weight_group);
+    const Scaling by_spans = weight_group && weight_rows == 1 ? Scaling::kByColumns : Scaling::kByHalves;
+    return {fp8,       span ? by_spans : Scaling::kAtEnd, span, x_group > 0, weight_group > 0,
+            has_zeros, has_bias || !weight_group};
+  }
+
   bool fp8;
   Scaling scaling;
   int span;

@@ -100,9 +100,38 @@ __device__ __forceinline__ void sum_exactly(const Plan& plan, bool has_zeros, co
   for (int i = 0; i < kWidth / 2; ++i) totals[i] = sums[i];
 }
 
+// One span's scales for a lane's sums.
+template <Scaling kScaling, int kWidth>
+class SpanScales {
+ public:
+  // `rows` are this lane's two, within the tile.
+  __device__ __forceinline__ void read(const Plan& plan, const Recipe& recipe, Reserved reserved, int stage,
+                                       int span, const int (&rows)[2]) {
+    const float* x = reserved.x_scales(stage) + span * Extras::pitch(plan.height);
+    const float* weights = reserved.weight_scales(stage) + span * Extras::pitch(kByHalves ? 2 : kWidth);
+    const float2* pairs = reinterpret_cast<const float2*>(weights) + (kByHalves ? 0 : threadIdx.x % 4);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) by_row_[r] = recipe.x_has_groups ? x[rows[r]] : 1;
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p)
+      by_column_[p] = !kByHalves || recipe.weight_has_groups ? pairs[4 * p] : float2{1, 1};
+  }
+
+  __device__ __forceinline__ float of_sum(int i) const {
+    const float2 pair = by_column_[kByHalves ? 0 : i / 4];
+    return by_row_[i / 2 % 2] * ((kByHalves ? i >= kWidth / 4 : i % 2) ? pair.y : pair.x);
+  }
+
+ private:
+  static constexpr bool kByHalves = kScaling == Scaling::kByHalves;
+  static constexpr int kPairs = kByHalves ? 1 : kWidth / 8;
+  float by_row_[2];
+  float2 by_column_[kPairs];
+};
+
 // Each span is summed from zero on the tensor cores, and then scaled into `totals`. One warpgroup scales
 // while the other multiplies. A narrow tile has kChunks spans under way at once, and the widest has the
-// registers for only half of one. `rows` are this lane's two, within the tile.
+// registers for only half of one.
 template <typename Sum, Scaling kScaling, int kSpan, int kWidth, int kChunks>
 __device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& recipe, const int (&rows)[2],
                                              Ring<kWidth, kChunks>& ring, Reserved reserved, int warpgroup,
@@ -114,13 +143,17 @@ __device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& rec
 #pragma unroll 1
   for (int step = 0; step < plan.steps; ++step, ring.advance()) {
     const StageTiles<kWidth> tiles(plan, ring, warpgroup);
-    const float* x_scales = reserved.x_scales(ring.stage());
-    const auto* weight_scales = reinterpret_cast<const float2*>(reserved.weight_scales(ring.stage()));
     ring.await_full();
 #pragma unroll 1
     for (int first = 0; first < kChunks * kChunkBytes / kSpan; first += kChunks) {
-      float by_row[kChunks][2];
-      float2 by_half[kChunks];
+      SpanScales<kScaling, kWidth> scales[kChunks];
+      const auto read_scales = [&] {
+#pragma unroll
+        for (int s = 0; s < kChunks; ++s)
+          scales[s].read(plan, recipe, reserved, ring.stage(), first + s, rows);
+      };
+      // The products keep shared memory busy, so a few scales are best read ahead of them.
+      if constexpr (kScaling == Scaling::kByHalves) read_scales();
 #pragma unroll
       for (int column = 0; column < kWidth; column += kPiece) {
         Sum sums[kChunks][kPiece / 2];
@@ -131,14 +164,7 @@ __device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& rec
           for (int s = 0; s < kChunks; ++s) tiles.multiply(sums[s], (first + s) * kSpan + k, column, k > 0);
         }
         hopper::commit_products();
-#pragma unroll
-        for (int s = 0; s < kChunks && column == 0; ++s) {
-          for (int r = 0; r < 2; ++r)
-            by_row[s][r] =
-                recipe.x_has_groups ? x_scales[(first + s) * Extras::pitch(plan.height) + rows[r]] : 1;
-          if constexpr (kScaling == Scaling::kByHalves)
-            by_half[s] = recipe.weight_has_groups ? weight_scales[first + s] : float2{1, 1};
-        }
+        if constexpr (kScaling == Scaling::kByColumns) read_scales();
         hopper::await_products<0>();
 #pragma unroll
         for (int s = 0; s < kChunks; ++s) {
@@ -146,15 +172,7 @@ __device__ __forceinline__ void sum_by_spans(const Plan& plan, const Recipe& rec
 #pragma unroll
           for (int i = 0; i < kPiece / 2; ++i) {
             const int at = column / 2 + i;
-            float by_column;
-            if constexpr (kScaling == Scaling::kByHalves) {
-              by_column = at < kWidth / 4 ? by_half[s].x : by_half[s].y;
-            } else {
-              const float2 pair =
-                  weight_scales[(first + s) * (Extras::pitch(kWidth) / 2) + at / 4 * 4 + lane % 4];
-              by_column = i % 2 ? pair.y : pair.x;
-            }
-            totals[at] = fmaf(static_cast<float>(sums[s][i]), by_row[s][i / 2 % 2] * by_column, totals[at]);
+            totals[at] = fmaf(static_cast<float>(sums[s][i]), scales[s].of_sum(at), totals[at]);
           }
         }
       }
