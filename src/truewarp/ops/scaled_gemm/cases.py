@@ -196,6 +196,7 @@ _LOADS: dict[str, dict[str, Any]] = {
     "few rows": {"rows": 200, "experts": 130, "n": 272, "k": 576},
     "many rows": {"rows": 5000, "experts": 9, "n": 1536, "k": 1088},
 }
+_FORMS: dict[str, dict[str, Any]] = {"rounded": {}, "in fp32": {"fp32_out": True}, "gated": {"gate": "silu"}}
 _ALONE = as_each_expert_alone
 _GROUPED_CASES = [
     Case("whole tiles", _ALONE, typical=True, rows=48, experts=5, n=256, k=256, **_TWO, **_BLOCKS),
@@ -205,7 +206,7 @@ _GROUPED_CASES = [
         Case(f"{name} with {load} {form}", _ALONE, **_GPU, **sizes, **scaling, **options)
         for name, scaling in SCALINGS.items()
         for load, sizes in _LOADS.items()
-        for form, options in {"rounded": {}, "in fp32": {"fp32_out": True}, "gated": {"gate": "silu"}}.items()
+        for form, options in _FORMS.items()
     ),
 ]
 
