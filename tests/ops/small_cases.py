@@ -25,6 +25,8 @@ BACKWARD = (
     "route",
     "permute",
     "combine",
+    "grouped_linear",
+    "moe",
 )
 
 require_kernels(torch.device("cuda"))

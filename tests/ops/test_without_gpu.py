@@ -42,6 +42,7 @@ def test_attentions_gradients_are_accurate_in_the_interpreter():
 def test_triton_kernels_compile_and_fit(capability):
     kernels = run_triton("compile", str(capability))
     names = ["linear", "attention", "join", "paginate", "query_gradients", "key_gradients"]
+    names += ["grouped_linear", "expert_gradient"]
     assert {kernel["name"] for kernel in kernels} == {f"{name}_kernel" for name in names}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
     # Decode and prefill must use one matrix instruction, or their sums could differ.

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from truewarp import ops  # noqa: E402
 from truewarp.ops import dispatch, gpu  # noqa: E402
+from truewarp.ops.grouped_gemm import launch as grouped_launch  # noqa: E402
 from truewarp.ops.softmax_attention import backward  # noqa: E402
 from truewarp.ops.verification import accuracy, gradients, trials  # noqa: E402
 from truewarp.ops.verification.suite import Draw  # noqa: E402
@@ -113,6 +114,9 @@ def compile_for(capability):
     weight = torch.empty(4096, 64, dtype=torch.float16)
     for rows in (1, 4096):
         ops.linear(weight[:rows], weight)
+    stack, bounds = weight.view(4, -1, 64), torch.zeros(5, dtype=torch.int32)
+    product = ops.grouped_linear(weight, stack, bounds)
+    grouped_launch.weight_gradient(product, weight, bounds, stack)
     for dim in (128, 256):
         cache, offsets = torch.empty(256, 16, 2, dim, dtype=torch.float16), torch.tensor([0, 1])
         ops.paged_attention(cache[0, :1], cache, cache, offsets, offsets[1:], torch.arange(256)[None])

@@ -105,6 +105,7 @@ _CASES = [
     Case("a few tiles", _ALONE, rows=700, experts=3, n=272, k=192, **_HOPPER),
     Case("many tiles", _ALONE, in_any_groups, _rounded_in_any_groups, _as_in_triton, fp32_out=True, **_LARGE),
     Case("many gated tiles", _ALONE, in_any_groups, gate="silu", **_LARGE),
+    Case("blocks that share x", _ALONE, in_any_groups, fp32_out=True, **(_LARGE | {"n": 1000})),
     Case("several bands", _ALONE, **(_LARGE | {"busy": [3, 23, 23], "k": 128})),
 ]  # fmt: skip
 

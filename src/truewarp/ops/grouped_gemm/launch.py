@@ -10,24 +10,25 @@ from truewarp.ops.gemm import tiles
 from truewarp.ops.grouped_gemm.groups import most_tiles_down
 from truewarp.ops.grouped_gemm.kernel import expert_gradient_kernel, grouped_linear_kernel
 
-# An expert's sums are short, so two programs share a multiprocessor and hide each other's ends.
-_HOPPER_LARGE = tiles.Tile(128, 128, 64, warps=4, stages=3)
+# Sums over an expert's rows are short, so two programs share a multiprocessor and hide each other's ends.
+_HOPPER_GRADIENT = tiles.Tile(128, 128, 64, warps=4, stages=3)
 
 
-def _choose(height: int, like: Tensor) -> tiles.Tile:
-    """Return the lowest tile of at least `height` rows, if the device may have a choice."""
+def _choose(like: Tensor, on_hopper: tiles.Tile) -> tiles.Tile:
     if like.dtype == torch.float32:
         return tiles.FP32
-    if not gpu.describe(like.device).is_hopper:
-        return tiles.PORTABLE
-    return next((tile for tile in tiles.HOPPER if height <= tile.m < _HOPPER_LARGE.m), _HOPPER_LARGE)
+    return on_hopper if gpu.describe(like.device).is_hopper else tiles.PORTABLE
 
 
 def _multiply(x: Tensor, weight: Tensor, offsets: Tensor, out: Tensor) -> None:
     if not out.numel():
         return
     rows, (experts, columns, depth) = len(x), weight.shape
-    tile = _choose(2 * rows // experts, x)
+    # A low tile serves if it holds twice the rows of the average expert.
+    largest = tiles.HOPPER[-1]
+    tile = _choose(
+        x, next((low for low in tiles.HOPPER if 2 * rows // experts <= low.m < largest.m), largest)
+    )
     programs = most_tiles_down(rows, experts, tile.m) * gpu.ceil_div(columns, tile.n)
     grouped_linear_kernel[(programs,)](
         x, weight, offsets, out, rows, experts, columns, depth,
@@ -55,7 +56,7 @@ def weight_gradient(upstream: Tensor, x: Tensor, offsets: Tensor, out: Tensor) -
     if not out.numel():
         return
     experts, columns, depth = out.shape
-    tile = _choose(_HOPPER_LARGE.m, x)
+    tile = _choose(x, _HOPPER_GRADIENT)
     programs = experts * gpu.ceil_div(columns, tile.m) * gpu.ceil_div(depth, tile.n)
     expert_gradient_kernel[(programs,)](
         upstream, x, offsets, out, len(x), experts, columns, depth,
