@@ -151,6 +151,17 @@ def test_quantised_experts_have_the_bits_of_dense_layers(device, stored, block, 
     assert difference(call(gate_up=gate_up, down=down, **options), [expected]) is None
 
 
+@pytest.mark.parametrize("stored", ["int8", "fp8"])
+def test_many_tokens_are_quantised_before_they_are_copied_with_the_same_bits(device, stored):
+    call = _layer(device, rows=4100, hidden=128, inner=64)
+    quantized = {name: ops.quantize(call[name], stored, block=(1, 64)) for name in ("gate_up", "down")}
+    call = call.replace(activations=stored, **quantized)
+    (whole,), rows = call(), slice(2000, 2300)
+    assert difference([whole[rows]], call.only(rows)()) is None
+    compiled = torch.compile(ops.moe, fullgraph=True, backend="aot_eager")
+    assert difference(call.invoke(compiled), [whole]) is None
+
+
 def test_a_format_without_a_grouped_kernel_is_named(monkeypatch):
     call, key = _product("cpu"), (None, "int8")
     monkeypatch.setitem(PRODUCTS, key, dataclasses.replace(PRODUCTS[key], grouped_linear=None))

@@ -1,5 +1,7 @@
 """The mixture-of-experts layer. It has no kernel of its own, so it has its parts' bits and gradients."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from truewarp.ops.checks import FLOATS, INDICES, Shape, check_like, check_shape,
 from truewarp.ops.grouped_gemm import check_gate, grouped_linear
 from truewarp.ops.quantization import Quantized, quantize
 from truewarp.ops.routing import MAX_EXPERTS, combine, permute
+
+_MANY_COPIES = 8192
 
 
 def _check_weight(name: str, weight: Tensor | Quantized, shape: Shape, x: Tensor) -> None:
@@ -33,6 +37,16 @@ def _check_experts(x: Tensor, gate_up: Tensor | Quantized, down: Tensor | Quanti
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor[None].flatten(0, -2)
+
+
+def _permute(x: Tensor | Quantized, experts: Tensor, count: int) -> tuple[Tensor | Quantized, Tensor, Tensor]:
+    if not isinstance(x, Quantized):
+        return permute(x, experts, count)
+    assert x.scales is not None
+    # `permute` keeps every bit, so codes can pass for floats.
+    pairs, offsets, places = permute(x.values.view(torch.float16), experts, count)
+    scales = permute(x.scales, experts, count)[0]
+    return dataclasses.replace(x, values=pairs.view(x.values.dtype), scales=scales), offsets, places
 
 
 def moe(
@@ -71,8 +85,8 @@ def moe(
     if group_size is not None and (activations is None or group_size not in (0, 32, 64, 128)):
         raise ValueError(f"group_size must be 0, 32, 64 or 128, and needs activations; got {group_size!r}")
 
-    def operand(rows: Tensor, weight: Tensor | Quantized) -> Tensor | Quantized:
-        if activations is None:
+    def operand(rows: Tensor | Quantized, weight: Tensor | Quantized) -> Tensor | Quantized:
+        if activations is None or isinstance(rows, Quantized):
             return rows
         if not isinstance(weight, Quantized):
             raise TypeError("activations can only be quantised if gate_up and down are")
@@ -80,7 +94,10 @@ def moe(
         block = (1, usual if group_size is None else group_size)
         return quantize(rows, activations, block=block, hadamard=weight.hadamard)
 
-    rows, offsets, places = permute(_as_matrix(x), _as_matrix(experts), gate_up.shape[0])
+    # A row's codes are the same before it is copied as after. Before, they cost a launch and spare traffic.
+    early = experts.numel() > _MANY_COPIES and x.shape[-1] % 2 == 0
+    tokens = operand(_as_matrix(x), gate_up) if early else _as_matrix(x)
+    rows, offsets, places = _permute(tokens, _as_matrix(experts), gate_up.shape[0])
     rows = grouped_linear(operand(rows, gate_up), gate_up, offsets, gate=kind)
     rows = grouped_linear(operand(rows, down), down, offsets)
     return combine(rows, places.view(experts.shape), weights, shared=shared, out=out)
