@@ -17,7 +17,7 @@ from truewarp.bench.results import Ceilings, Row
 from truewarp.ops.verification.suite import Draw, Outputs
 
 GROUP, PEER = "moe", "torch _grouped_mm"
-TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+TOKENS = (1, 4, 16, 32, 64, 256, 1024, 8192)
 
 # Qwen3-30B-A3B's layer.
 _HIDDEN, _EXPERTS, _INNER, _TOP_K = 2048, 128, 768, 8
@@ -83,9 +83,10 @@ def _torch(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     return (rows[places.view(-1, _TOP_K)] * logits.float().softmax(1)[:, :, None]).sum(1).to(x.dtype)
 
 
-@functools.cache
 def _compiled_torch() -> Callable[..., Tensor]:
-    return torch.compile(_torch, fullgraph=True)
+    """Each size is compiled afresh. Code that was tuned for another can be several times slower."""
+    torch.compiler.reset()
+    return torch.compile(_torch, fullgraph=True, dynamic=False)
 
 
 def _draw_tokens(draw: Draw, tokens: int, router: Tensor) -> Tensor:
