@@ -2,7 +2,7 @@
 // tile before. A wide block's two warpgroups also take turns on them, so that they are seldom idle.
 #pragma once
 
-#include "problem.cuh"
+#include "mask.cuh"
 #include "truewarp/hopper/wgmma.cuh"
 
 namespace truewarp::hopper {
@@ -19,7 +19,7 @@ class Consumer {
   __device__ void run() {
     if (warpgroup() == 1) pass_turn();
     for (uint32_t count = 0;; ++count) {
-      const Work& work = shared_.work[count % 2];
+      const Item& work = shared_.work[count % 2];
       shared_.queries_full.wait(count % 2);
       if (uniform(work.rows) == 0) break;
       take_queries();
@@ -35,6 +35,8 @@ class Consumer {
   }
 
  private:
+  using Item = WorkOf<S>;
+
   static constexpr int kLaneRows = S::kLaneRows, kOwnChannels = S::kDim / 4;
   static constexpr int kFirstTurn = 1;  // Each warpgroup waits for its turn at a named barrier of its own.
 
@@ -71,7 +73,7 @@ class Consumer {
   }
 
   // Leaves the whole item's values in `values_`, and their summaries in `folded_`.
-  __device__ void attend(const Work& work) {
+  __device__ void attend(const Item& work) {
     const int end = uniform(work.end_tile);
     const int first_masked = uniform(work.first_masked_tile),
               first_gathered = uniform(work.first_gathered_tile);
@@ -79,6 +81,10 @@ class Consumer {
     bool has_folded = false, is_fresh = true;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) segment_[row] = folded_[row] = {};
+    if constexpr (S::kMasked) {
+      first_clear_ = uniform(work.first_clear_tile);
+      take_sinks(work);
+    }
 
     if (tile < end) {
       await_buffer(kKeys, tile >= first_gathered);
@@ -99,7 +105,7 @@ class Consumer {
         await_buffer(kValues, tile > first_gathered);
         start_values(is_fresh);
 
-        is_fresh = starts_segment(tile);
+        is_fresh = opens_segment(work, tile);
         Summary ended[kLaneRows];
 #pragma unroll
         for (int row = 0; row < kLaneRows; ++row) {
@@ -132,6 +138,23 @@ class Consumer {
       for (float& value : values_) value = 0.0f;
     }
     fold(segment_, has_folded);
+  }
+
+  __device__ void take_sinks(const Work& work) {
+    if (!problem_.masks.sinks || work.part != 0) return;
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row)
+      folded_[row] = sink_summary(problem_.masks.sinks[destination(work, 8 * row + lane_ / 4).head]);
+  }
+
+  __device__ bool opens_segment(const Item& work, int tile) const {
+    if constexpr (S::kMasked) {
+      if (problem_.masks.parents.data) {
+        const Visit visit = visit_at(work, tile);
+        return uniform(visit.node <= work.first_node && starts_segment(visit.tile));
+      }
+    }
+    return starts_segment(tile);
   }
 
   __device__ void await_buffer(Operand operand, bool is_gathered) {
@@ -185,14 +208,38 @@ class Consumer {
     return __funnelshift_lc(0, ~0u, visible);  // Unlike <<, it may shift by 32 or more.
   }
 
-  __device__ void take_scores(const Work& work, int tile, bool is_masked) {
+  __device__ uint32_t hidden_from_row(const Item& work, int tile, int index) const {
+    if constexpr (S::kMasked) {
+      const Visit visit = visit_at(work, tile);
+      if (visit.node != Visit::kAllNodes && visit.node != request_row(work, index) / problem_.by_group)
+        return ~0u;
+      const KeyRange range = work.ranges[warp_ * S::kWarpRows + index];
+      const int first = visit.tile * kTileKeys;
+      return hidden_columns(range.end - first) | ~hidden_columns(range.start - first);
+    }
+    return hidden_columns(keys_seen(problem_, work, request_row(work, index)) - tile * kTileKeys);
+  }
+
+  // The hardware's own tanh has 11 good bits, which a cap of 50 would turn into errors of 2% in a weight.
+  __device__ void cap_scores() {
+#pragma unroll
+    for (int i = 0; i < kLaneRows * kLaneKeys; ++i) {
+      float& score = scores_[accumulator(i / kLaneKeys, i % kLaneKeys)];
+      score = tanhf(score * problem_.masks.cap_scale);
+    }
+  }
+
+  __device__ void take_scores(const Item& work, int tile, bool is_masked) {
     release(kKeys);
     pin(scores_);
+    if constexpr (S::kMasked) {
+      if (problem_.masks.cap_scale != 0.0f) cap_scores();
+      is_masked |= tile < first_clear_;
+    }
     if (!is_masked) return;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const int seen = keys_seen(problem_, work, request_row(work, 8 * row + lane_ / 4));
-      const uint32_t hidden = hidden_columns(seen - tile * kTileKeys);
+      const uint32_t hidden = hidden_from_row(work, tile, 8 * row + lane_ / 4);
 #pragma unroll
       for (int i = 0; i < kLaneKeys; ++i) {
         if (hidden & 1u << i) scores_[accumulator(row, i)] = -INFINITY;
@@ -244,6 +291,10 @@ class Consumer {
     Fold folds[kLaneRows];
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) folds[row].join(folded_[row], whole_row(shares[row]));
+    if (S::kMasked && !has_folded && problem_.masks.sinks) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows * kOwnChannels; ++i) own_value(i) = folds[row_of(i)](0.0f, own_value(i));
+    }
     if (!has_folded) return;
 #pragma unroll
     for (int i = 0; i < kLaneRows * kOwnChannels; i += 4) {
@@ -321,6 +372,7 @@ class Consumer {
   Shared<S>& shared_;
   const int warp_, lane_;
   Cursor<S::kStages> cursors_[2];
+  int first_clear_;
 
   uint32_t queries_[S::kDim / kMmaDepth][4], weights_[kTileKeys / kMmaDepth][4];
   float scores_[kTileKeys / 2], values_[S::kDim / 2] = {}, shrink_[kLaneRows];

@@ -17,10 +17,8 @@ __device__ __forceinline__ void prefetch_indices(const Problem& problem) {
     prefetch_sector(problem.page_table.address(request, column));
 }
 
-template <typename T, typename S>
-__global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__ Problem problem) {
-  extern __shared__ __align__(kTileAlignment) unsigned char memory[];
-  Shared<S>& shared = *reinterpret_cast<Shared<S>*>(memory);
+template <typename S>
+__device__ __forceinline__ void prepare_block(const Problem& problem, Shared<S>& shared) {
   admit_next_kernel();
   if (threadIdx.x < kWarpSize) prefetch_indices(problem);
   if (threadIdx.x == kWarpSize) {
@@ -39,14 +37,24 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
   }
   __syncthreads();
   await_inputs();
+}
+
+// Another `Loader` may bring the keys and values, and for its sake `P` and `Memory` may extend their
+// defaults.
+template <typename T, typename S, typename Loader = TileLoader<S>, typename P = Problem,
+          typename Memory = Shared<S>>
+__global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__ P problem) {
+  extern __shared__ __align__(kTileAlignment) unsigned char memory[];
+  Memory& shared = *reinterpret_cast<Memory*>(memory);
+  prepare_block<S>(problem, shared);
 
   if (uniform(threadIdx.x / kWarpgroupSize) == 0) {
     if (S::kWide) shrink_registers<40>();
     const int warp = uniform(threadIdx.x / kWarpSize);
     if (warp < kQueryWarps) {
-      bring_queries(problem, shared, warp);
+      bring_queries<S>(problem, shared, warp);
     } else {
-      TileLoader<S>(problem, shared, static_cast<Operand>(warp - kQueryWarps)).run();
+      Loader(problem, shared, static_cast<Operand>(warp - kQueryWarps)).run();
     }
   } else {
     if (S::kWide) grow_registers<232>();
@@ -54,25 +62,30 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
   }
 }
 
-template <typename T, typename S>
-void launch_shape(Tensor q, const Problem& problem) {
+template <typename T, typename S, typename Loader = TileLoader<S>, typename P = Problem,
+          typename Memory = Shared<S>>
+void launch_shape(Tensor q, const P& problem) {
   const int64_t row_tiles =
       int64_t{problem.tokens} * problem.group / S::kRows + std::min(problem.requests + 2, problem.tokens);
   const int blocks = std::min<int64_t>(row_tiles * problem.kv_heads * problem.parts, multiprocessors(q));
-  launch(attend<T, S>, q, blocks, S::kThreads, problem, sizeof(Shared<S>));
+  launch(attend<T, S, Loader, P, Memory>, q, blocks, S::kThreads, problem, sizeof(Memory));
 }
 
-template <typename T>
+template <typename T, bool kMasked = false>
 void launch_attention(Tensor q, const Problem& problem, bool wide) {
   if (problem.dim <= 64) {
-    wide ? launch_shape<T, Shape<64, true>>(q, problem) : launch_shape<T, Shape<64, false>>(q, problem);
+    wide ? launch_shape<T, Shape<64, true, kMasked>>(q, problem)
+         : launch_shape<T, Shape<64, false, kMasked>>(q, problem);
   } else {
-    wide ? launch_shape<T, Shape<128, true>>(q, problem) : launch_shape<T, Shape<128, false>>(q, problem);
+    wide ? launch_shape<T, Shape<128, true, kMasked>>(q, problem)
+         : launch_shape<T, Shape<128, false, kMasked>>(q, problem);
   }
 }
 
 // Each has a file of its own, so that they compile side by side.
 extern template void launch_attention<__nv_bfloat16>(Tensor, const Problem&, bool);
 extern template void launch_attention<__half>(Tensor, const Problem&, bool);
+extern template void launch_attention<__nv_bfloat16, true>(Tensor, const Problem&, bool);
+extern template void launch_attention<__half, true>(Tensor, const Problem&, bool);
 
 }  // namespace truewarp::hopper

@@ -62,11 +62,23 @@ struct IndexArray {
   }
 
   // Without a branch on the width, several of these loads can be in flight at once.
-  __device__ int clamped(int limit, int row, int column = 0) const {
+  __device__ int64_t at(int row, int column = 0) const {
     const int32_t* words = reinterpret_cast<const int32_t*>(address(row, column));
     const int32_t low = words[0], last = words[wide];
-    return clamp(int64_t{wide ? last : last >> 31} << 32 | static_cast<uint32_t>(low), 0, limit);
+    return int64_t{wide ? last : last >> 31} << 32 | static_cast<uint32_t>(low);
   }
+
+  __device__ int clamped(int limit, int row, int column = 0) const {
+    return clamp(at(row, column), 0, limit);
+  }
+};
+
+// Each is off when it is zero. Only the kernels whose shape is `kMasked` read them.
+struct Masks {
+  int window;
+  float cap_scale;  // Scores become tanh(cap_scale * score), and the problem's scale is then the cap.
+  const float* sinks;
+  IndexArray ranges, parents;
 };
 
 enum Operand { kKeys, kValues };
@@ -89,6 +101,7 @@ struct Problem {
   int record;
   int* parts_used;   // [tokens]
   uint32_t* ticket;  // Counts the items handed out. Without it, blocks take them in turn.
+  Masks masks;
 
   __device__ int heads() const { return kv_heads * group; }
 
@@ -115,6 +128,21 @@ struct Work {
   int part, parts;
 };
 
+struct alignas(8) KeyRange {
+  int start, end;
+};
+
+// See mask.cuh.
+template <int kRows>
+struct MaskedWork : Work {
+  int first_clear_tile;  // The tiles before it are masked, as are those from `first_masked_tile` on.
+  int first_tail_tile, first_node, nodes;
+  KeyRange ranges[kRows];
+};
+
+template <typename S>
+using WorkOf = std::conditional_t<S::kMasked, MaskedWork<S::kRows>, Work>;
+
 struct Query {
   bool exists;
   int token, head;
@@ -131,10 +159,10 @@ __device__ __forceinline__ int keys_seen(const Problem& problem, const Work& wor
 
 // How a block is laid out. A wide one has two consumer warpgroups of 64 rows. A narrow one, for decode, has
 // one and uses only the first 8 of each warp's 16 rows, which halves the time of its softmax.
-template <int kPaddedDim, bool kIsWide>
+template <int kPaddedDim, bool kIsWide, bool kIsMasked = false>
 struct Shape {
   static constexpr int kDim = kPaddedDim;
-  static constexpr bool kWide = kIsWide;
+  static constexpr bool kWide = kIsWide, kMasked = kIsMasked;
   static constexpr int kConsumerWarps = kWide ? 8 : 4;
   static constexpr int kThreads = kWarpgroupSize + kConsumerWarps * kWarpSize;
   static constexpr int kLaneRows = kWide ? 2 : 1, kWarpRows = 8 * kLaneRows,
@@ -164,7 +192,7 @@ struct Shared {
   // The values of the segments folded so far, for which no registers are left. Later, the output's way out.
   float4 folded[S::kConsumerWarps][S::kWarpRows * S::kDim / 4];
   // An item comes with its queries, and stays readable while the next one is prepared.
-  Work work[2];
+  WorkOf<S> work[2];
   // A thread that reads or writes what a barrier guards arrives there itself, so that racecheck can follow.
   Barrier full[2][S::kStages], empty[2][S::kStages], queries_full, queries_empty, work_found, work_wanted;
 };

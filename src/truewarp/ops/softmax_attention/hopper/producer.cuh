@@ -116,7 +116,7 @@ class TileLoader {
   // NaN, which a weight of zero would not cancel.
   __device__ void gather_tile(const Work& work, int tile) {
     const auto own_offset = [&](int first) {
-      const uint32_t key = tile * kTileKeys + first + lane();
+      const uint32_t key = stored_key<S>(problem_, work, tile, first + lane());
       return key < work.keys && first < kTileKeys ? offset_of(work, key) : kAbsent;
     };
     int64_t offset = own_offset(0);

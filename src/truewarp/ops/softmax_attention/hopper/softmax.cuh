@@ -23,6 +23,8 @@ __device__ __forceinline__ int segment_count(int tiles) {
   return (early + 3) / 4 + (tiles - early + 7) / 8;
 }
 
+__device__ __forceinline__ int segment_of(int tile) { return segment_count(tile + 1) - 1; }
+
 __device__ __forceinline__ int segment_start(int segment) {
   return 8 * segment - 4 * min(segment, kShortSegments);
 }
@@ -32,6 +34,9 @@ __device__ __forceinline__ int segment_start(int segment) {
 struct alignas(8) Summary {
   float top = -INFINITY, mass = 0.0f;
 };
+
+// A sink is a key before all others, with a given score and a value of zero.
+__device__ __forceinline__ Summary sink_summary(float score) { return {score * 1.4426950408889634f, 1.0f}; }
 
 // What exponents are taken against: a row that has seen no key would otherwise compute -inf - -inf.
 __device__ __forceinline__ float base_of(float top) { return top == -INFINITY ? 0.0f : top; }

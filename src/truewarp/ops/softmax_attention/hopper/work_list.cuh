@@ -8,14 +8,12 @@
 //     4 parts   [0  1  2][3][4][5]
 #pragma once
 
-#include "problem.cuh"
+#include "mask.cuh"
 
 namespace truewarp::hopper {
 
 // Heads run side by side while their keys and values together fit well within the L2 cache.
 constexpr int64_t kCachedBytes = 16 << 20;
-
-__device__ __forceinline__ int tiles_for(int keys) { return (keys + kTileKeys - 1) / kTileKeys; }
 
 // The tokens before the first request, and those after the last, are two more requests without keys.
 template <typename S>
@@ -39,6 +37,10 @@ class Request {
     row_tiles_ = (queries_ * problem.group + S::kRows - 1) / S::kRows;
     const int spare_segments = segment_count(tiles_for(keys_)) - segment_count(problem.lead_tiles);
     parts_ = min(max(spare_segments, 0) + 1, problem.parts);
+    if (S::kMasked && problem.masks.window) {
+      const int first_tile = max(max(keys_ - queries_ + 1, 0) - problem.masks.window, 0) / kTileKeys;
+      parts_ = max(min(parts_, segment_count(tiles_for(keys_)) - segment_of(first_tile)), 1);
+    }
   }
 
   __device__ uint32_t items(const Problem& problem) const {
@@ -105,6 +107,10 @@ class WorkList {
       const uint32_t own = item_ - (first_item_ + end - items);
       if (const uint32_t owners = __ballot_sync(kWholeWarp, own < items)) {
         if (lane() == __ffs(owners) - 1) request.describe(problem, own, work);
+        if constexpr (S::kMasked) {
+          __syncwarp();
+          apply_masks(problem, static_cast<WorkOf<S>&>(work));
+        }
         return;
       }
       first_item_ += __shfl_sync(kWholeWarp, end, kWarpSize - 1);
