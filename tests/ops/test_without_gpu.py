@@ -51,9 +51,9 @@ def test_triton_kernels_compile_and_fit(capability):
     }
 
 
-def compiled_for(arch):
+def compiled_for(arch, module="_cuda"):
     try:
-        return build.load("truewarp.ops._cuda", archs=arch)
+        return build.load(f"truewarp.ops.{module}", archs=arch)
     except build.ToolchainNotFound as error:
         pytest.skip(str(error))
 
@@ -66,21 +66,21 @@ def test_cuda_kernels_compile_and_export_their_operators():
     assert not hasattr(library, "hopper_attention")
 
 
-def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product():
+@pytest.mark.parametrize(
+    ("module", "families"), [("_cuda", {"attend", "linear"}), ("_cuda_experts", {"grouped_linear"})]
+)
+def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product(module, families):
     """The assembler does either without failing, after small changes, and halves a kernel's speed."""
     tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
     listing = subprocess.run(
-        [tools / "cuobjdump", "-sass", compiled_for("9.0").__file__],
+        [tools / "cuobjdump", "-sass", compiled_for("9.0", module).__file__],
         capture_output=True,
         text=True,
         check=True,
         env=os.environ | {"NVDISASM_PATH": str(tools)},
     ).stdout
     kernels = {code.split()[0]: code for code in listing.split("Function :")[1:] if "HGMMA" in code}
-    assert {family for family in ("attend", "linear") for name in kernels if family in name} == {
-        "attend",
-        "linear",
-    }
+    assert {family for family in families for name in kernels if family in name} == families
     for name, code in kernels.items():
         loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
         spills, products = len(re.findall(r" (STL|LDL)", loop)), code.count("HGMMA")

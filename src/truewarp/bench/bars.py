@@ -175,7 +175,7 @@ def _quantizing_bar() -> Bar:
 
 def _moe_bars() -> Iterator[Bar]:
     peer = f"{experts.PEER} with compiled routing"
-    for first, last, bar in ((1, 64, 1.2), (128, 8192, 1.0)):
+    for first, last, bar in ((1, 64, 1.2), (65, 8192, 1.0)):
         rows = [experts.Layer(tokens).name for tokens in experts.TOKENS if first <= tokens <= last]
         work = f"MoE layer, 128 experts of 768, top 8, {first} to {last:,} tokens"
         yield Bar(work, peer, rows, _against(experts.PEER), each=bar, aim=1.5)

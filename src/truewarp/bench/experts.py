@@ -83,7 +83,7 @@ def _torch(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     return (rows[places.view(-1, _TOP_K)] * logits.float().softmax(1)[:, :, None]).sum(1).to(x.dtype)
 
 
-def _compiled_torch() -> Callable[..., Tensor]:
+def _compiled_torch() -> Callable[..., Any]:
     """Each size is compiled afresh. Code that was tuned for another can be several times slower."""
     torch.compiler.reset()
     return torch.compile(_torch, fullgraph=True, dynamic=False)

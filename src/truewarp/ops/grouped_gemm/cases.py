@@ -88,7 +88,8 @@ _SMALL: dict[str, Any] = {"rows": 45, "experts": 5, "n": 80, "k": 128}
 _ODD: dict[str, Any] = {"gpu_dtypes": FP16, "rows": 150, "experts": 3, "n": 38, "k": 75}
 # Hopper's own kernel takes a K that is a multiple of 64. Here no tile divides a size.
 _HOPPER: dict[str, Any] = {"dtypes": (), "gpu_dtypes": BF16 + FP16}
-_LARGE: dict[str, Any] = {"small": False, "rows": 9000, "experts": 24, "n": 1040, "k": 1088, **_HOPPER}
+_LARGE: dict[str, Any] = {"small": False, "rows": 9000, "experts": 24, **_HOPPER}
+_DEEP: dict[str, Any] = {"n": 1040, "k": 1088, **_LARGE}
 _CASES = [
     Case("several experts", _ALONE, typical=True, gpu_dtypes=BF16 + FP16, **_SMALL),
     Case("gated", _ALONE, typical=True, gpu_dtypes=BF16 + FP16, gate="silu", **_SMALL),
@@ -103,10 +104,10 @@ _CASES = [
         small=False, gpu_dtypes=FP32, rows=1100, experts=6, n=48, k=272, fp32_out=True,
     ),
     Case("a few tiles", _ALONE, rows=700, experts=3, n=272, k=192, **_HOPPER),
-    Case("many tiles", _ALONE, in_any_groups, _rounded_in_any_groups, _as_in_triton, fp32_out=True, **_LARGE),
-    Case("many gated tiles", _ALONE, in_any_groups, gate="silu", **_LARGE),
-    Case("blocks that share x", _ALONE, in_any_groups, fp32_out=True, **(_LARGE | {"n": 1000})),
-    Case("several bands", _ALONE, **(_LARGE | {"busy": [3, 23, 23], "k": 128})),
+    Case("many tiles", _ALONE, in_any_groups, _rounded_in_any_groups, _as_in_triton, fp32_out=True, **_DEEP),
+    Case("many gated tiles", _ALONE, in_any_groups, gate="silu", **_DEEP),
+    Case("blocks that share x", _ALONE, in_any_groups, fp32_out=True, n=1000, k=1088, **_LARGE),
+    Case("several bands", _ALONE, n=1040, k=128, busy=[3, 23, 23], **_LARGE),
 ]  # fmt: skip
 
 

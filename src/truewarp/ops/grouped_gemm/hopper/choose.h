@@ -25,17 +25,16 @@ struct GroupedChoice {
 
     // The prefetch is a guess, worth making only if most experts have rows. A gated product follows the
     // routing, which leaves the memory idle for longer than another product's end does.
-    const int64_t bytes = !is_streaming || problem.rows < experts ? 0
-                          : problem.halves == 2                   ? 128 << 10
-                                                                  : 32 << 10;
-    prefetch_row_bytes = std::min(bytes / shape.width, 2 * problem.depth);
+    const int64_t block_bytes = problem.halves == 2 ? 128 << 10 : 32 << 10;
+    if (is_streaming && problem.rows >= experts)
+      prefetch_row_bytes = std::min(block_bytes / shape.width, 2 * problem.depth);
   }
 
   int height = 8;
   // Whether a weight is mostly read once.
   bool is_streaming;
   StageShape shape;
-  int cluster, areas_across, prefetch_row_bytes;
+  int cluster, areas_across, prefetch_row_bytes = 0;
 };
 
 }  // namespace truewarp::gemm
