@@ -14,6 +14,7 @@ from torch import Tensor
 from truewarp.ops.checks import FLOATS, INDICES, check_like, check_number, check_tensor, result_like
 from truewarp.ops.dispatch import Backward, Operator
 from truewarp.ops.softmax_attention import reference
+from truewarp.ops.softmax_attention.masks import SCHEMA, Masks, check_masks
 
 MAX_HEAD_SIZE = 256
 
@@ -22,7 +23,7 @@ MAX_HEAD_SIZE = 256
 _ATTENTION = Operator(
     "attention",
     inputs="Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor key_extents, Tensor? page_table, "
-    "bool causal, float scale, SymInt max_seqlen_q, SymInt max_seqlen_k",
+    f"bool causal, float scale, SymInt max_seqlen_q, SymInt max_seqlen_k, {SCHEMA}",
     outputs="Tensor out, Tensor? lse",
     reference=reference.attention,
     triton="truewarp.ops.softmax_attention.launch:attention",
@@ -42,7 +43,7 @@ def _with_repeated_prompts(
 _SHARED_PROMPT_ATTENTION = Operator(
     "shared_prompt_attention",
     inputs="Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor cu_prompts, "
-    "bool causal, float scale, SymInt max_seqlen_q, SymInt max_seqlen_k",
+    f"bool causal, float scale, SymInt max_seqlen_q, SymInt max_seqlen_k, {SCHEMA}",
     outputs="Tensor out, Tensor? lse",
     reference=reference.shared_prompt_attention,
     triton="truewarp.ops.softmax_attention.prompts:attention",
@@ -72,6 +73,7 @@ def _attend(
     tensors: tuple[Any, ...],
     causal: bool,
     scale: float | None,
+    masks: Masks,
     max_seqlen_q: int | None,
     max_seqlen_k: int | None,
     return_lse: bool,
@@ -85,10 +87,15 @@ def _attend(
         for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k))
     ]
     # The backward kernels start from the log-sum-exp.
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    trains = torch.is_grad_enabled() and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (masks.sinks is not None and masks.sinks.requires_grad)
+    )
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse or trains else None
     outputs = (result_like(out, q, apart_from=tensors[:3]), lse)
-    outputs = operator((*tensors, bool(causal), scale, *hints), outputs, callers_out=out is not None)
+    outputs = operator((*tensors, bool(causal), scale, *hints, *masks), outputs, callers_out=out is not None)
     return outputs if return_lse else outputs[0]
 
 
@@ -102,6 +109,11 @@ def attention(
     cu_prompts: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    parents: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     return_lse: bool = False,
@@ -120,10 +132,22 @@ def attention(
     gets the bits that it would with a copy of them. With [0, 3, 5], requests 1 and 2 continue request 0,
     and 4 continues 3. Requests outside these ranges stand alone.
 
+    A query sees the keys that every mask allows. Positions count from its request's first key.
+
+    - `window`: only that many keys, its own being the last.
+    - `key_ranges`, [tokens, 2]: only positions from `key_ranges[t, 0]` up to `key_ranges[t, 1]`.
+    - `parents`, [tokens], makes each request's queries a draft tree, whose keys are the request's last, in
+      the same order. Each names an earlier query of its request, counted from the first, or is -1. A node
+      sees the prefix, its ancestors and itself, and gets the bits of decoding that path. A tree's gradients
+      come from the reference, in quadratic memory.
+    - `soft_cap` turns each scaled score s into `soft_cap * tanh(s / soft_cap)`.
+    - `sinks`, [heads], adds to every softmax of a head one more score, whose value is zero. It is neither
+      scaled nor capped, and counts in the log-sum-exp.
+
     The maximum lengths only guide scheduling: a wrong one costs time and changes no bit.
 
-    Outside the promise: an infinite or NaN value can turn the outputs of a few earlier queries of its
-    own request into NaN, because a masked key counts with weight zero.
+    Outside the promise: an infinite or NaN value can turn into NaN the outputs of some queries of its
+    own request that do not see it, because a masked key counts with weight zero.
     """
     _check_queries(q, cu_seqlens_q)
     check_like("k", k, ("keys", "heads", q.shape[2]), q)
@@ -134,9 +158,12 @@ def attention(
         check_tensor("cu_prompts", cu_prompts, ("prompts + 1",), INDICES, q.device)
         if not cu_prompts.shape[0]:
             raise ValueError("cu_prompts is empty; it starts with 0 even when there is no prompt")
+        if parents is not None:
+            raise ValueError("parents cannot be used with cu_prompts; every other mask is supported")
     operator = _ATTENTION if cu_prompts is None else _SHARED_PROMPT_ATTENTION
     tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, cu_prompts)
-    return _attend(operator, tensors, causal, scale, max_seqlen_q, max_seqlen_k, return_lse, out)
+    masks = check_masks(q, causal, window, soft_cap, sinks, key_ranges, parents)
+    return _attend(operator, tensors, causal, scale, masks, max_seqlen_q, max_seqlen_k, return_lse, out)
 
 
 def paged_attention(
@@ -149,6 +176,11 @@ def paged_attention(
     *,
     causal: bool = True,
     scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    parents: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     return_lse: bool = False,
@@ -172,4 +204,5 @@ def paged_attention(
     check_tensor("kv_lengths", kv_lengths, (requests,), INDICES, q.device)
     check_tensor("page_table", page_table, (requests, "pages"), INDICES, q.device)
     tensors = (q, k_cache, v_cache, cu_seqlens_q, kv_lengths, page_table)
-    return _attend(_ATTENTION, tensors, causal, scale, max_seqlen_q, max_seqlen_k, return_lse, out)
+    masks = check_masks(q, causal, window, soft_cap, sinks, key_ranges, parents)
+    return _attend(_ATTENTION, tensors, causal, scale, masks, max_seqlen_q, max_seqlen_k, return_lse, out)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from truewarp.ops.softmax_attention import attention, paged_attention, reference
+from truewarp.ops.softmax_attention.mask_cases import draw_masks, each_node_as_decoded, window_as_ranges
 from truewarp.ops.softmax_attention.reference import _attend as _attend_in_fp32
 from truewarp.ops.verification.invariance import in_any_layout, on_any_threads, select
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
@@ -45,7 +46,7 @@ def _make_packed(
         "cu_seqlens_q": _offsets(draw, queries),
         "cu_seqlens_k": _offsets(draw, keys),
         "return_lse": True,
-        **options,
+        **draw_masks(draw, requests, heads[0], **options),
     }
 
 
@@ -71,20 +72,16 @@ def _make_paged(draw: Draw, page_size: int = 16, **parameters: Any) -> Arguments
     return paginate(draw, _make_packed(draw, **parameters), page_size)
 
 
-def _on_tensor_cores(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def _on_tensor_cores(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """Attend within one request as the reference does, but take the log-sum-exp from 16-bit products."""
-    out, lse = _attend_in_fp32(q, k, v, causal, scale)
+    out, lse = _attend_in_fp32(q, k, v, *rest)
     if not q.is_cuda or q.dtype == torch.float32:
         return out, lse
     # cuBLAS leaves the tensor cores for a thin or ragged product, so both sides are padded to whole tiles.
     rows, keys = (functional.pad(x, (0, 0, 0, 0, 0, -len(x) % 64)) for x in (q, k))
     keys = keys.repeat_interleave(q.shape[1] // k.shape[1], 1)
     scores = torch.bmm(rows.transpose(0, 1), keys.permute(1, 2, 0), out_dtype=torch.float32)
-    scores = scores[:, : len(q), : len(k)] * scale
-    if causal:
-        seen = torch.ones_like(scores[0], dtype=torch.bool).tril(len(k) - len(q))
-        scores = scores.where(seen, -torch.inf)
-    return out, scores.logsumexp(-1).T
+    return out, reference.logits(scores[:, : len(q), : len(k)], *rest).logsumexp(-1).T
 
 
 def _plain(**arguments: Any) -> Any:
@@ -127,8 +124,7 @@ def _spans(call: Call, spans: Sequence[tuple[int, int, int, int]]) -> tuple[Call
     requests, starts, counts, keys = zip(*spans, strict=True)
     rows = [row for start, count in zip(starts, counts, strict=True) for row in range(start, start + count)]
     chosen = _indices(call.draw, rows).long()
-    return call.replace(
-        q=call["q"][chosen],
+    return call.map(lambda rows: rows[chosen], ("q", "key_ranges", "parents")).replace(
         cu_seqlens_q=_offsets(call.draw, counts),
         kv_lengths=_indices(call.draw, keys),
         page_table=call["page_table"][list(requests)],
@@ -236,5 +232,53 @@ _PAGED_CASES = [
     Case("many short requests", _with_any_hints, requests=_SHORT_CROWD, dtypes=(), **_USUAL),
     Case("many requests", _among_any_requests, on_any_threads, small=False, requests=_CROWD, **_THREES),
 ]
-_PAGED = Suite(paged_attention, _make_paged, _PAGED_CASES, empty={"requests": []}, plain=_plain)
-SUITES = [Suite(attention, _make_packed, _PACKED_CASES, empty={"requests": []}, plain=_plain), _PAGED]
+
+# The plain cases cover the dtypes, so each of these takes one.
+_BF16_MASKED: dict[str, Any] = {**_USUAL, "dtypes": BF16}
+_FP16_MASKED: dict[str, Any] = {**_THREES, "dtypes": FP16}
+_ALL_MASKS: dict[str, Any] = {"window": 200, "soft_cap": 4.0, "sinks": True, "ranges": "scattered"}
+# Prefixes that are empty, and that end just before the end of a tile or of a segment, or right at it.
+_TREES = [(9, 9), (12, 135), (0, 40), (1, 1), (14, 267), (5, 261)]
+_LONG_TREES = [
+    (nodes, prefix + nodes) for nodes, prefix in ((40, 505), (7, 1022), (33, 2040), (3, 3071), (300, 0))
+]
+
+_MASKED_CASES = [
+    Case("window", window_as_ranges, _with_any_hints, requests=_MIXED, window=100, **_FP16_MASKED),
+    Case("window of 1", requests=_PROMPTS + _KEYLESS, window=1, **_BF16_MASKED),
+    Case("soft cap", requests=_MIXED, soft_cap=50.0, **_BF16_MASKED),
+    Case("sinks", requests=_MIXED + _KEYLESS, sinks=True, **_BF16_MASKED),
+    Case("ranges", requests=_MIXED + _KEYLESS, ranges="scattered", causal=False, **_FP16_MASKED),
+    Case("all masks", in_any_layout, typical=True, requests=_MIXED, **_ALL_MASKS, **_FP16_MASKED),
+    Case("shared prompts", _shared_or_not, window=50, **_CONTINUED, **_BF16_MASKED),
+    Case("trees", each_node_as_decoded, _in_pages_of_any_size, requests=_TREES, trees=True, **_FP16_MASKED),
+    Case(
+        "trees under a window", each_node_as_decoded, requests=_TREES, trees=True, window=4, soft_cap=4.0,
+        sinks=True, **_BF16_MASKED,
+    ),
+    Case(
+        "long trees", each_node_as_decoded, _with_any_hints, _in_pages_of_any_size, small=False,
+        requests=_LONG_TREES, trees=True, dtypes=(), **_USUAL,
+    ),
+    _prompt("a long window", 4200, _with_any_hints, window=1024, dtypes=(), **_USUAL),
+    _prompt("short window", 1100, on_any_threads, window=300, sinks=True, heads=(2, 1), dim=64, dtypes=BF16),
+    _prompt("documents", 1100, ranges="documents", dtypes=(), **_THREES),
+    _prompt("a prompt under all masks", 1100, **_ALL_MASKS, dtypes=(), **_THREES),
+    _prompt("a cap on large heads", 600, window=300, soft_cap=50.0, dtypes=(), **_UNGROUPED),
+]  # fmt: skip
+_MASKED_PAGED_CASES = [
+    Case("window", _among_any_requests, _with_any_hints, requests=_DECODES, window=300, **_BF16_MASKED),
+    Case(
+        "trees", _among_any_requests, typical=True, requests=_TREES, trees=True, page_size=7, **_FP16_MASKED
+    ),
+    Case("all masks", _with_any_hints, requests=_SHORT_CROWD, **_ALL_MASKS, dtypes=(), **_THREES),
+]
+
+_SHARED: dict[str, Any] = {"empty": {"requests": []}, "plain": _plain}
+_PAGED = Suite(paged_attention, _make_paged, _PAGED_CASES, **_SHARED)
+SUITES = [
+    Suite(attention, _make_packed, _PACKED_CASES, **_SHARED),
+    _PAGED,
+    Suite(attention, _make_packed, _MASKED_CASES, label="masked_attention", **_SHARED),
+    Suite(paged_attention, _make_paged, _MASKED_PAGED_CASES, label="masked_paged_attention", **_SHARED),
+]

@@ -28,19 +28,14 @@ class History {
   }
 
   // Finds the tile that starts at position `first`. It is empty past the block's last key.
-  void locate(const Block& block, int64_t first, TilePlaces<T>& tile) const {
+  void locate(const Plan& plan, const Block& block, int64_t first, TilePlaces<T>& tile) const {
     tile.count = clamp(block.keys - first, 0, kTileKeys);
-    for (int64_t index = 0; index < tile.count;) {
-      int64_t page = 0, slot = block.request.first_key + first + index, end = tile.count;
-      if (paged_) {
-        page = clamp(page_table_[block.request.index * table_width_ + slot / page_size_], 0, pages_ - 1);
-        slot %= page_size_;
-        end = std::min(end, index + page_size_ - slot);
-      }
-      for (; index < end; ++index, ++slot) {
-        tile.keys[index] = keys_.row(page, slot, block.kv_head).data;
-        tile.values[index] = values_.row(page, slot, block.kv_head).data;
-      }
+    place(block, first, 0, tile.count, tile);
+    if (!plan.has_trees) return;
+    // A node finds its ancestors where plain decode would have put them: right after the prefix, by depth.
+    int64_t node = block.first_row / plan.group - block.request.first_token, index = block.keys - 1 - first;
+    for (; node >= 0 && index >= 0; node = plan.parent(block.request, node), --index) {
+      if (index < tile.count) place(block, block.request.prefix() + node - index, index, index + 1, tile);
     }
   }
 
@@ -64,6 +59,22 @@ class History {
   }
 
  private:
+  // Gives the tile's rows from `index` to `stop` the keys that they have in a tile that starts at `first`.
+  void place(const Block& block, int64_t first, int64_t index, int64_t stop, TilePlaces<T>& tile) const {
+    while (index < stop) {
+      int64_t page = 0, slot = block.request.first_key + first + index, end = stop;
+      if (paged_) {
+        page = clamp(page_table_[block.request.index * table_width_ + slot / page_size_], 0, pages_ - 1);
+        slot %= page_size_;
+        end = std::min(end, index + page_size_ - slot);
+      }
+      for (; index < end; ++index, ++slot) {
+        tile.keys[index] = keys_.row(page, slot, block.kv_head).data;
+        tile.values[index] = values_.row(page, slot, block.kv_head).data;
+      }
+    }
+  }
+
   Pages<const T> keys_, values_;
   bool paged_;
   int64_t pages_, page_size_, table_width_ = 0;
@@ -78,7 +89,8 @@ struct Attention {
   Rows<T> out;
   Elements<float> lse;
   int64_t heads;
-  float scale;
+  float scale, cap_scale;
+  Elements<float> sinks;
 
   void run() const {
     std::vector<SoftmaxState> partials;
@@ -91,6 +103,8 @@ struct Attention {
 
   SoftmaxState new_state(int64_t rows) const { return {rows, q.width(), scale}; }
 
+  float sink(int64_t head) const { return sinks ? sinks[head] : -INFINITY; }
+
   // Where a block's row lies in q, out and lse.
   int64_t tensor_row(const Block& block, int64_t row) const {
     row += block.first_row;
@@ -99,7 +113,7 @@ struct Attention {
 
   __attribute__((noinline)) void take_jobs(std::atomic<size_t>& next_job,
                                            std::vector<SoftmaxState>& partials) const {
-    TileAttention tile(plan.max_rows, q.width());
+    TileAttention tile(plan.max_rows, q.width(), cap_scale);
     SoftmaxState segment = new_state(plan.max_rows), total = new_state(plan.max_rows);
     for (size_t index = next_job++; index < plan.jobs.size(); index = next_job++) {
       const Job& job = plan.jobs[index];
@@ -109,8 +123,8 @@ struct Attention {
         attend_segment(block, job.first_key, tile, partials[job.partial]);
         continue;
       }
-      attend_segment(block, 0, tile, total);
-      for (int64_t start = segment_end(0); start < block.keys; start = segment_end(start)) {
+      attend_segment(block, job.first_key, tile, total);
+      for (int64_t start = segment_end(job.first_key); start < block.keys; start = segment_end(start)) {
         attend_segment(block, start, tile, segment);
         total.fold(segment, block.rows);
       }
@@ -119,16 +133,21 @@ struct Attention {
   }
 
   void attend_segment(const Block& block, int64_t start, TileAttention& tile, SoftmaxState& state) const {
-    int64_t seen[kMaxBlockRows];
-    int visible[kMaxBlockRows];
+    KeyRange seen[kMaxBlockRows];
+    Visible visible[kMaxBlockRows];
     for (int64_t row = 0; row < block.rows; ++row)
       seen[row] = plan.keys_seen(block.request, block.first_row + row);
     state.clear(block.rows);
     TilePlaces<T> both[2], *places = &both[0], *next = &both[1];
-    history.locate(block, start, *places);
-    for (int64_t key = start; key < std::min(segment_end(start), block.keys); key += kTileKeys) {
-      for (int64_t row = 0; row < block.rows; ++row) visible[row] = clamp(seen[row] - key, 0, kTileKeys);
-      history.locate(block, key + kTileKeys, *next);
+    const int64_t first = std::max(start, block.start / kTileKeys * kTileKeys);
+    history.locate(plan, block, first, *places);
+    for (int64_t key = first; key < std::min(segment_end(start), block.keys); key += kTileKeys) {
+      for (int64_t row = 0; row < block.rows; ++row) {
+        const int start = clamp(seen[row].start - key, 0, kTileKeys),
+                  end = clamp(seen[row].end - key, 0, kTileKeys);
+        visible[row] = start < end ? Visible{start, end} : Visible{};
+      }
+      history.locate(plan, block, key + kTileKeys, *next);
       history.fetch(*places, *next, tile);
       std::swap(places, next);
       tile.attend(block.rows, visible, state);
@@ -149,7 +168,7 @@ struct Attention {
     for (int64_t row = 0; row < block.rows; ++row) {
       const int64_t target = tensor_row(block, row);
       if (plan.owners[target / heads] != block.request.index) continue;
-      const float log_sum = state.finish(row, out[target]);
+      const float log_sum = state.finish(row, out[target], sink(target % heads));
       if (lse) lse[target] = std::isnan(log_sum) ? NAN : log_sum;
     }
   }
@@ -159,7 +178,7 @@ struct Attention {
     for (size_t token = 0; token < plan.owners.size(); ++token) {
       for (int64_t head = 0; plan.owners[token] == Plan::kNobody && head < heads; ++head) {
         copy({&zero, out.width(), 0, false}, out[token * heads + head]);
-        if (lse) lse[token * heads + head] = -INFINITY;
+        if (lse) lse[token * heads + head] = sink(head);
       }
     }
   }
@@ -167,14 +186,22 @@ struct Attention {
 
 // The lengths can be read here at no cost, so the two hints about them go unused.
 void attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor key_extents, MaybeTensor page_table,
-               bool causal, double scale, int64_t /*max_seqlen_q*/, int64_t /*max_seqlen_k*/, Tensor out,
+               bool causal, double scale, int64_t /*max_seqlen_q*/, int64_t /*max_seqlen_k*/, int64_t window,
+               double soft_cap, MaybeTensor sinks, MaybeTensor key_ranges, MaybeTensor parents, Tensor out,
                MaybeTensor lse) {
-  const Plan plan(q, k, cu_seqlens_q, key_extents, page_table, causal);
+  const Plan plan(q, k, cu_seqlens_q, key_extents, page_table, causal, {window, key_ranges, parents});
+  const float outer_scale = soft_cap ? soft_cap : scale, cap_scale = soft_cap ? scale / soft_cap : 0;
   switch_float(q, [&](auto element) {
     using T = decltype(element);
-    Attention<T>{
-        plan,      Rows<const T>(q),         History<T>(k, v, page_table), Rows<T>(out), Elements<float>(lse),
-        q.size(1), static_cast<float>(scale)}
+    Attention<T>{plan,
+                 Rows<const T>(q),
+                 History<T>(k, v, page_table),
+                 Rows<T>(out),
+                 Elements<float>(lse),
+                 q.size(1),
+                 outer_scale,
+                 cap_scale,
+                 Elements<float>(sinks)}
         .run();
   });
 }

@@ -27,6 +27,7 @@ from truewarp.ops.softmax_attention.ragged import (
     load_index,
     request_start,
 )
+from truewarp.ops.softmax_attention.ranges import along_path, key_range, span_of_any
 from truewarp.ops.softmax_attention.softmax import (
     absorb,
     empty_state,
@@ -34,33 +35,45 @@ from truewarp.ops.softmax_attention.softmax import (
     fold,
     segment_count,
     segment_start,
+    sink_state,
+    tanh,
 )
 
 
 @triton.jit
 def _absorb_keys(
-    state, q, scale, keys, start, stop, visible,
+    state, scoring, keys, start, stop, starts, ends, path,
     PAGE_SIZE: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Absorb the keys from `start` to `stop`. If MASKED, a row sees only those before its `visible`."""
+    """Absorb the keys from `start` to `stop`. If MASKED, a row sees only its own range.
+
+    Without `starts`, every range starts at 0. A `path` leads to the keys of one node of a tree.
+    """
+    q, scale, cap_scale = scoring
     k, v, k_strides, v_strides, pages, last_page = keys
     for first in range(start, stop, KEYS):
         position = first + tl.arange(0, KEYS)
         # Unused slots may hold NaN, which a weight of zero would not cancel, so they are never read.
         stored = position < stop if MASKED else None
+        key = position if path is None else along_path(position, path)
         if PAGE_SIZE:
-            page = tl.load(pages + position // PAGE_SIZE, mask=stored)
+            page = tl.load(pages + key // PAGE_SIZE, mask=stored)
             page = tl.minimum(tl.maximum(page, 0), last_page).to(tl.int64)
-            slot = (position % PAGE_SIZE).to(tl.int64)
+            slot = (key % PAGE_SIZE).to(tl.int64)
             k_rows = k + page * k_strides[0] + slot * k_strides[1]
             v_rows = v + page * v_strides[0] + slot * v_strides[1]
         else:
-            k_rows = k + position.to(tl.int64) * k_strides[1]
-            v_rows = v + position.to(tl.int64) * v_strides[1]
+            k_rows = k + key.to(tl.int64) * k_strides[1]
+            v_rows = v + key.to(tl.int64) * v_strides[1]
         k_tile = load_channels(k_rows, k_strides[3], stored, DIM, q.shape[1])
         scores = tl.dot(q, k_tile.T, input_precision="ieee")
+        if cap_scale is not None:
+            scores = tanh(scores * cap_scale)
         if MASKED:
-            scores = tl.where(position[None, :] < visible[:, None], scores, -float("inf"))
+            seen = position[None, :] < ends[:, None]
+            if starts is not None:
+                seen &= position[None, :] >= starts[:, None]
+            scores = tl.where(seen, scores, -float("inf"))
         state = absorb(state, scores, load_channels(v_rows, v_strides[3], stored, DIM, q.shape[1]), scale)
     return state
 
@@ -78,13 +91,20 @@ def _store_results(state, out, lse, out_strides, token, head, wanted, HEADS: tl.
 
 # Nothing that changes from batch to batch may cause a recompile.
 @triton.jit(
-    do_not_specialize=["tokens", "requests", "key_capacity", "table_stride", "last_page", "parts"],
-    do_not_specialize_on_alignment=["cu_seqlens_q", "key_extents", "page_table"],
+    do_not_specialize=["tokens", "requests", "key_capacity", "table_stride", "last_page", "parts", "window"],
+    do_not_specialize_on_alignment=[
+        "cu_seqlens_q",
+        "key_extents",
+        "page_table",
+        "sinks",
+        "key_ranges",
+        "parents",
+    ],
 )
 def attention_kernel(
     q, k, v, cu_seqlens_q, key_extents, page_table, out, lse, partials, parts_used,
     q_strides, k_strides, v_strides, out_strides, table_stride,
-    tokens, requests, key_capacity, last_page, parts, scale,
+    tokens, requests, key_capacity, last_page, parts, scale, window, cap_scale, sinks, key_ranges, parents,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -115,33 +135,66 @@ def attention_kernel(
         q + token * q_strides[0] + head * q_strides[1], q_strides[2], wanted, DIM, PADDED_DIM
     )
 
-    # How many keys each row sees, how many all of them see, and how many any of them does.
-    visible, shared, reach = tl.full((ROWS,), 0, tl.int32) + key_count, key_count, key_count
-    if CAUSAL:
+    # Each row sees a range of keys. All of them see `clear` to `shared`, and some see `floor` to `reach`.
+    RANGED: tl.constexpr = window is not None or key_ranges is not None or parents is not None
+    starts, ends, shared, reach = None, tl.full((ROWS,), 0, tl.int32) + key_count, key_count, key_count
+    if RANGED:
+        starts, ends = key_range(
+            row // GROUP, (first_token, query_count, key_count), window, key_ranges, parents, CAUSAL
+        )
+        clear, shared = tl.max(starts), tl.min(ends)
+        floor, reach = span_of_any(starts, ends)
+    elif CAUSAL:
         history = key_count - query_count + 1
-        visible = tl.minimum(history + row // GROUP, key_count)
+        ends = tl.minimum(history + row // GROUP, key_count)
         shared = tl.maximum(history + first_row // GROUP, 0)
         reach = tl.minimum(tl.maximum(history + (first_row + ROWS - 1) // GROUP, 0), key_count)
 
     k += kv_head * k_strides[2] + tl.cast(first_key, tl.int64) * k_strides[1]
     v += kv_head * v_strides[2] + tl.cast(first_key, tl.int64) * v_strides[1]
     pages = page_table + request.to(tl.int64) * table_stride if PAGE_SIZE else key_extents
-    keys = (k, v, k_strides, v_strides, pages, last_page)
+    scoring, keys = (queries, scale, cap_scale), (k, v, k_strides, v_strides, pages, last_page)
     surplus = segment_count(key_count) - used
 
     for part in range(tl.program_id(1), used, tl.num_programs(1)):
         state = empty_state(ROWS, PADDED_DIM)
+        if sinks is not None:
+            state = sink_state(tl.where(part == 0, tl.load(sinks + head), -float("inf")), PADDED_DIM)
         last_segment = surplus + part
-        for segment in range(
-            tl.where(part == 0, 0, last_segment), tl.minimum(last_segment + 1, segment_count(reach))
-        ):
-            start, stop = segment_start(segment), tl.minimum(segment_start(segment + 1), reach)
+        first_segment = tl.where(part == 0, 0, last_segment)
+        if RANGED:
+            first_segment = tl.maximum(first_segment, segment_count(floor + 1) - 1)
+        for segment in range(first_segment, tl.minimum(last_segment + 1, segment_count(reach))):
+            start, end = segment_start(segment), tl.minimum(segment_start(segment + 1), reach)
+            fresh, stop = empty_state(ROWS, PADDED_DIM), end
+            if parents is not None:
+                # From the tile in which the prefix ends, each node reads keys of its own.
+                prefix = key_count - query_count
+                stop = tl.minimum(tl.maximum(prefix // KEYS * KEYS, start), end)
+            if RANGED:
+                first = tl.maximum(floor // KEYS * KEYS, start)
+                start = tl.minimum(tl.maximum(tl.cdiv(clear, KEYS) * KEYS, first), stop)
+                fresh = _absorb_keys(
+                    fresh, scoring, keys, first, start, starts, ends, None, PAGE_SIZE, KEYS, DIM, True
+                )
             edge = tl.maximum(tl.minimum(shared, stop) // KEYS * KEYS, start)
-            fresh = empty_state(ROWS, PADDED_DIM)
             fresh = _absorb_keys(
-                fresh, queries, scale, keys, start, edge, visible, PAGE_SIZE, KEYS, DIM, False
+                fresh, scoring, keys, start, edge, starts, ends, None, PAGE_SIZE, KEYS, DIM, False
             )
-            fresh = _absorb_keys(fresh, queries, scale, keys, edge, stop, visible, PAGE_SIZE, KEYS, DIM, True)
+            fresh = _absorb_keys(
+                fresh, scoring, keys, edge, stop, starts, ends, None, PAGE_SIZE, KEYS, DIM, True
+            )
+            if parents is not None:
+                for node in range(
+                    first_row // GROUP, tl.minimum(tl.cdiv(first_row + ROWS, GROUP), query_count)
+                ):
+                    own_ends = tl.where(row // GROUP == node, ends, 0)
+                    own_end = tl.max(own_ends)
+                    path = (parents + first_token, node, own_end, prefix)
+                    fresh = _absorb_keys(
+                        fresh, scoring, keys, stop, tl.minimum(own_end, end), starts, own_ends,
+                        path, PAGE_SIZE, KEYS, DIM, True,
+                    )  # fmt: skip
             state = fold(state, fresh)
 
         if partials is None:

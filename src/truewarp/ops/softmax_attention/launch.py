@@ -3,14 +3,13 @@
 The two differ in their bits, so only the device, the dtype and the head size may decide between them.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from truewarp.ops import gpu, native
 from truewarp.ops.softmax_attention import schedule
 from truewarp.ops.softmax_attention.kernel import attention_kernel, join_kernel
+from truewarp.ops.softmax_attention.masks import Masks
 
 # Positions are 32-bit in the kernels, with room for the end of the last segment. Offsets are 64-bit.
 _MAX_POSITIONS = 2**31 - 4096
@@ -35,6 +34,11 @@ def attention(
     scale: float,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    window: int,
+    soft_cap: float,
+    sinks: Tensor | None,
+    key_ranges: Tensor | None,
+    parents: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
@@ -46,11 +50,14 @@ def attention(
     key_capacity = k.shape[0] if page_table is None else k.shape[1] * page_table.shape[1]
     if max(tokens * group, key_capacity) > _MAX_POSITIONS:
         raise ValueError(f"attention takes at most {_MAX_POSITIONS} keys, and as many queries per KV head")
-    device, scale = gpu.describe(q.device), scale / math.log(2)
+    device, masks = gpu.describe(q.device), Masks(window, soft_cap, sinks, key_ranges, parents)
+    cap_scale, scale_in_bits = masks.scales(scale)
     queries, keys = (
         max_seqlen_q or tokens // max(requests, 1),
         min(max_seqlen_k or key_capacity, key_capacity),
     )
+    if window:
+        keys = min(keys, window + queries)
     record = max(padded_dim, 64) + 4
     sizes = schedule.Sizes(tokens, requests, kv_heads, group, queries, keys, record)
 
@@ -59,10 +66,16 @@ def attention(
         spread = schedule.spread_on_hopper(sizes, device)
         partials, parts_used = _workspace(q, (spread.parts, tokens, heads, record), spread.parts)
         ticket = q.new_empty(1, dtype=torch.int32) if spread.ticketed else None
-        hopper_kernel(
-            q, k, v, cu_seqlens_q, key_extents, page_table, causal, scale,
+        arguments = (
+            q, k, v, cu_seqlens_q, key_extents, page_table, causal, scale_in_bits,
             spread.wide, spread.lead_keys, partials, parts_used, ticket, out, lse,
         )  # fmt: skip
+        if masks.any:
+            masked_kernel = native.kernel("hopper_masked_attention", q.device, "attention")
+            sinks = None if sinks is None else sinks.contiguous()
+            masked_kernel(*arguments, window, cap_scale, sinks, key_ranges, parents)
+        else:
+            hopper_kernel(*arguments)
         return
 
     cu_seqlens_q, key_extents = cu_seqlens_q.contiguous(), key_extents.contiguous()
@@ -79,7 +92,7 @@ def attention(
     attention_kernel[(tiles * kv_heads, workers)](
         q, k, v, cu_seqlens_q, key_extents, page_table, out, lse, partials, parts_used,
         q.stride(), k_strides, v_strides, out.stride(), 0 if page_table is None else page_table.stride(0),
-        tokens, requests, key_capacity, k.shape[0] - 1, parts, scale,
+        tokens, requests, key_capacity, k.shape[0] - 1, parts, scale_in_bits, *masks.for_triton(scale),
         heads, group, dim, padded_dim, page_size, causal, tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip

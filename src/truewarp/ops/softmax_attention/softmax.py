@@ -30,6 +30,25 @@ def empty_state(ROWS: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
+def sink_state(scores, DIM: tl.constexpr):
+    """A sink is a key before all others, with a given score and a value of zero."""
+    _, mass, values = empty_state(scores.shape[0], DIM)
+    return scores * 1.4426950408889634, mass + 1.0, values
+
+
+@triton.jit
+def tanh(x):
+    """Good to a few ulps. Near zero the formula by exp cancels, so Taylor's series takes over."""
+    square = x * x
+    series = tl.fma(square, 21844 / 6081075, -1382 / 155925)
+    series = tl.fma(tl.fma(series, square, 62 / 2835), square, -17 / 315)
+    series = tl.fma(tl.fma(series, square, 2 / 15), square, -1 / 3)
+    decay = tl.exp2(tl.abs(x) * -2.8853900817779268)
+    far = (1.0 - decay) / (1.0 + decay)
+    return tl.where(square < 0.2, tl.fma(series * square, x, x), tl.where(x < 0, -far, far))
+
+
+@triton.jit
 def _base(top):
     """What exponents are taken against: a row that has seen no key would otherwise compute -inf - -inf."""
     return tl.where(top == -float("inf"), 0.0, top)

@@ -17,15 +17,17 @@ __device__ __forceinline__ void prefetch_indices(const Problem& problem) {
     prefetch_sector(problem.page_table.address(request, column));
 }
 
+// A tile is full once `fillers` threads have arrived.
 template <typename S>
-__device__ __forceinline__ void prepare_block(const Problem& problem, Shared<S>& shared) {
+__device__ __forceinline__ void prepare_block(const Problem& problem, Shared<S>& shared,
+                                              int fillers = kWarpSize) {
   admit_next_kernel();
   if (threadIdx.x < kWarpSize) prefetch_indices(problem);
   if (threadIdx.x == kWarpSize) {
     for (Operand operand : {kKeys, kValues}) {
       if (problem.box_keys) prefetch_map(problem.maps[operand]);
       for (int stage = 0; stage < S::kStages; ++stage) {
-        shared.full[operand][stage].initialize(kWarpSize);
+        shared.full[operand][stage].initialize(fillers);
         shared.empty[operand][stage].initialize(S::kConsumerWarps);
       }
     }
@@ -62,13 +64,17 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
   }
 }
 
+template <typename S>
+int blocks_for(Tensor q, const Problem& problem) {
+  const int64_t row_tiles =
+      int64_t{problem.tokens} * problem.group / S::kRows + std::min(problem.requests + 2, problem.tokens);
+  return std::min<int64_t>(row_tiles * problem.kv_heads * problem.parts, multiprocessors(q));
+}
+
 template <typename T, typename S, typename Loader = TileLoader<S>, typename P = Problem,
           typename Memory = Shared<S>>
 void launch_shape(Tensor q, const P& problem) {
-  const int64_t row_tiles =
-      int64_t{problem.tokens} * problem.group / S::kRows + std::min(problem.requests + 2, problem.tokens);
-  const int blocks = std::min<int64_t>(row_tiles * problem.kv_heads * problem.parts, multiprocessors(q));
-  launch(attend<T, S, Loader, P, Memory>, q, blocks, S::kThreads, problem, sizeof(Memory));
+  launch(attend<T, S, Loader, P, Memory>, q, blocks_for<S>(q, problem), S::kThreads, problem, sizeof(Memory));
 }
 
 template <typename T, bool kMasked = false>

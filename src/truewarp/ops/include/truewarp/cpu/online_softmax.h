@@ -19,6 +19,20 @@ constexpr int kScoreRun = 16;  // Longer runs are barely faster, and in fp32 les
 constexpr int kPanelVectors = 4, kPanelWidth = kPanelVectors * kLanes;
 constexpr int kPanelRows = kRegisters * 3 / 4 / kPanelVectors;
 
+// The keys of a tile that a row sees. If there are none, both are 0.
+struct Visible {
+  int start, end;
+};
+
+// Good to a few ulps. Near zero the formula by exp cancels, so Taylor's series takes over.
+TW_INLINE Floats hyperbolic_tangent(Floats x) {
+  const Floats square = x * x, decay = exp_nonpositive((x < 0 ? x : -x) * 2.0f);
+  const Floats series =
+      polynomial(square, {21844.f / 6081075, -1382.f / 155925, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3});
+  const Floats far = (1.0f - decay) / (1.0f + decay);
+  return square < 0.2f ? multiply_add(series * square, x, x) : x < 0 ? -far : far;
+}
+
 struct Matrix {
   float* data;
   int64_t stride;
@@ -79,12 +93,15 @@ class SoftmaxState {
   }
 
   // Turns a tile's scores for one row into weights, and returns the factor that its values must shrink by.
-  TW_INLINE float weigh(int64_t row, float* scores, int visible) {
+  TW_INLINE float weigh(int64_t row, float* scores, Visible visible) {
     Floats masked[kTileKeys / kLanes], largest = splat(best_[row]), total = {};
     TW_UNROLL for (int index = 0; index < kTileKeys / kLanes; ++index) {
       masked[index] = load(scores + index * kLanes);
-      if (visible < kTileKeys) {
-        masked[index] = lane_numbers() < visible - index * kLanes ? masked[index] : splat(-INFINITY);
+      if (visible.end < kTileKeys) {
+        masked[index] = lane_numbers() < visible.end - index * kLanes ? masked[index] : splat(-INFINITY);
+      }
+      if (visible.start > 0) {
+        masked[index] = lane_numbers() < visible.start - index * kLanes ? splat(-INFINITY) : masked[index];
       }
       largest = larger(masked[index], largest);
     }
@@ -100,15 +117,20 @@ class SoftmaxState {
     return shrink[0];
   }
 
-  // Writes a row's result, and returns its log-sum-exp.
+  // Writes a row's result, and returns its log-sum-exp. A `sink` is one more score, whose value is zero.
   template <typename T>
-  float finish(int64_t row, Row<T> out) const {
-    const float total = sum_lanes(load(sums()[row] + width_));
+  float finish(int64_t row, Row<T> out, float sink) const {
+    float total = sum_lanes(load(sums()[row] + width_));
+    double log_sum = double{best_[row]} * scale_ + std::log(double{total});
+    if (sink != -INFINITY) {
+      if (total != 0) total *= 1 + std::exp(sink - log_sum);
+      log_sum = std::max<double>(log_sum, sink) + std::log1p(std::exp(-std::abs(sink - log_sum)));
+    }
     for (int64_t column = 0; column < out.width; column += kLanes) {
       // A masked key's zero can flip the sign of a sum that is zero. Adding +0 settles it.
       store(out, column, total == 0 ? Floats{} : load(sums()[row] + column) / total + 0.0f);
     }
-    return double{best_[row]} * scale_ + std::log(double{total});
+    return log_sum;
   }
 
   // Each row holds its weighted values, and then a vector of weights.
@@ -127,8 +149,10 @@ class SoftmaxState {
 // One thread's working copy of a block of queries and a tile of keys and values.
 class TileAttention {
  public:
-  TileAttention(int64_t max_rows, int64_t dim)
-      : dim_(dim),
+  // Unless `cap_scale` is 0, scores become tanh(cap_scale * score).
+  TileAttention(int64_t max_rows, int64_t dim, float cap_scale)
+      : cap_scale_(cap_scale),
+        dim_(dim),
         width_(round_up(dim, kPanelWidth)),
         queries_(max_rows * width_),
         keys_(width_ * kTileKeys),
@@ -165,17 +189,27 @@ class TileAttention {
     widen(value, width_, values()[key]);
   }
 
-  // Adds the tile to `state`. Row r sees its first `visible[r]` keys, and no fewer than row r - 1 does.
-  __attribute__((noinline)) void attend(int64_t rows, const int* visible, SoftmaxState& state) {
-    const int64_t first = std::upper_bound(visible, visible + rows, 0) - visible;
-    const auto seen_by_panel = [&](int64_t row) { return visible[std::min(row + kPanelRows, rows) - 1]; };
+  // Adds the tile to `state`.
+  __attribute__((noinline)) void attend(int64_t rows, const Visible* visible, SoftmaxState& state) {
+    int64_t first = 0;
+    while (first < rows && visible[first].end == 0) ++first;
+    while (first < rows && visible[rows - 1].end == 0) --rows;
+    const auto seen_by_panel = [&](int64_t row) {
+      int end = 1;
+      for (int64_t next = row; next < std::min(row + kPanelRows, rows); ++next)
+        end = std::max(end, visible[next].end);
+      return end;
+    };
 
-    for (int64_t key = 0; key < visible[rows - 1]; key += kPanelWidth) {
+    for (int64_t key = 0; key < kTileKeys; key += kPanelWidth) {
       for (int64_t row = first; row < rows; row += kPanelRows) {
         if (key < seen_by_panel(row)) score_panel(row, rows - row, key);
       }
     }
-    for (int64_t row = first; row < rows; ++row) shrink_[row] = state.weigh(row, scores()[row], visible[row]);
+    for (int64_t row = first; row < rows; ++row) {
+      if (cap_scale_ != 0) cap(scores()[row]);
+      shrink_[row] = state.weigh(row, scores()[row], visible[row]);
+    }
     for (int64_t column = 0; column < width_; column += kPanelWidth) {
       for (int64_t row = first; row < rows; row += kPanelRows) {
         add_values(row, rows - row, column, seen_by_panel(row), state.sums().from(row, column));
@@ -188,6 +222,11 @@ class TileAttention {
   Matrix channels() const { return {keys_.data(), kTileKeys}; }  // The keys, transposed.
   Matrix values() const { return {values_.data(), width_}; }
   Matrix scores() const { return {scores_.data(), kTileKeys}; }
+
+  void cap(float* scores) const {
+    for (int key = 0; key < kTileKeys; key += kLanes)
+      store(scores + key, hyperbolic_tangent(load(scores + key) * cap_scale_));
+  }
 
   void score_panel(int64_t row, int64_t rows, int64_t key) const {
     const Matrix out = scores().from(row, key);
@@ -207,6 +246,7 @@ class TileAttention {
         });
   }
 
+  float cap_scale_;
   int64_t dim_, width_;
   Scratch queries_, keys_, values_, scores_, shrink_;
 };
