@@ -171,10 +171,10 @@ def test_bad_flags_are_refused_in_a_line(drift, flags, message):
 
 
 def test_checkpoints_that_cannot_be_used_are_refused(drift, folder, tmp_path):
-    save_tiny(tmp_path / "mistral", "mistral", tokenizer=True)
-    assert drift("--model", "mistral", *QUICK)[0] == 0
-    status, _, err = drift("--model", "mistral", "--patch", *QUICK)
-    assert status == 1 and "mistral" in err.lower()
+    save_tiny(tmp_path / "gemma", "gemma", tokenizer=True)
+    assert drift("--model", "gemma", *QUICK)[0] == 0
+    status, _, err = drift("--model", "gemma", "--patch", *QUICK)
+    assert status == 1 and "gemma" in err.lower()
 
     copy = shutil.copytree(folder, tmp_path / "copy")
     weights = load_file(copy / "model.safetensors")

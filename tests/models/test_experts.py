@@ -249,13 +249,6 @@ def test_a_sparse_layer_never_waits_for_the_gpu(tokens):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mixtral", {"sliding_window": 16}, "sliding_window 16 is not supported"),
-        # Unlike a dense Qwen's, this window takes no notice of `max_window_layers`.
-        (
-            "qwen3_moe",
-            {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 2},
-            "sliding_window",
-        ),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok 5 is not supported"),
         ("mixtral", {"num_local_experts": 2000}, "num_local_experts 2000 is not supported"),
         ("mixtral", {"num_local_experts": 5}, r"lacks tensors.*experts\.4\.w1"),

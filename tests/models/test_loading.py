@@ -72,15 +72,15 @@ def test_end_tokens_come_from_the_generation_config_and_then_the_config(folder):
     assert load_model(folder).end_tokens == {END}
 
 
-def test_qwens_window_is_refused_only_when_a_layer_would_use_it(tmp_path):
+def test_qwens_window_reaches_only_the_layers_that_use_it(tmp_path):
     save_tiny(tmp_path, "qwen2")
     for used, first_layer in ((False, 0), (True, 2)):
         edit_json(
             tmp_path / "config.json", sliding_window=8, use_sliding_window=used, max_window_layers=first_layer
         )
-        assert load_model(tmp_path).config.context_length == 128
-    edit_json(tmp_path / "config.json", max_window_layers=1)
-    assert_refused(tmp_path, "sliding_window 8 is not supported")
+        assert load_model(tmp_path).config.windows == {}
+    edit_json(tmp_path / "config.json", max_window_layers=1, layer_types=None)
+    assert load_model(tmp_path).config.windows == {1: 8}
 
 
 def test_an_old_style_config_with_yarn_extends_the_context(folder):
@@ -129,15 +129,8 @@ def test_a_tied_matrix_may_be_stored_under_either_name(folder, stored):
         ({"num_key_value_heads": 3}, "num_key_value_heads (3) must divide"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be a positive integer"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        (
-            {
-                "model_type": "qwen2",
-                "architectures": None,
-                "use_sliding_window": True,
-                "max_window_layers": 1,
-            },
-            "use_sliding_window",
-        ),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 0}, "sliding_window must be"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings is true, but lm_head.weight differs"),
         ({"num_hidden_layers": 3}, "lacks tensors that config.json calls for: model.layers.2."),
         ({"num_hidden_layers": 1}, "config.json has no place for tensors: model.layers.1."),

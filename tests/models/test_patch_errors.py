@@ -69,7 +69,7 @@ CHANGES = {
 UNSUPPORTED = {
     "GPT2LMHeadModel is not supported": gpt2,
     "Qwen3Model is not supported": lambda: tiny_stock().model,
-    "sliding_attention": lambda: tiny_stock(use_sliding_window=True, sliding_window=4, max_window_layers=0),
+    "sliding_window 4": lambda: tiny_stock("llama", sliding_window=4),
     "rope_type 'dynamic'": lambda: tiny_stock(rope_parameters=DYNAMIC_ROPE),
     "hidden_act 'relu'": lambda: tiny_stock(hidden_act="relu"),
     "attention_dropout 0.1": lambda: tiny_stock(attention_dropout=0.1).train(),

@@ -13,10 +13,12 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
 }
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 # Options that would change the maths if they were set, and that the decoder does not implement.
 _UNSUPPORTED = (
     "quantization_config",
@@ -72,6 +74,8 @@ class DecoderConfig:
     mlp_bias: bool = False
     tied_embeddings: bool = False
     experts: Experts | None = None
+    # The sliding window of each layer that has one, by the layer's index.
+    windows: Mapping[int, int] = field(default_factory=dict)
 
     def experts_of(self, layer: int) -> Experts | None:
         """Return the experts of a sparse layer, and None for a dense one."""
@@ -101,7 +105,7 @@ def from_transformers(source: Any) -> DecoderConfig:
 
     scaling, context_length = _rope(source, head_dim)
     # Each family reads only its own options: Qwen2 always has query, key and value biases and no others.
-    attention_bias = source.model_type not in ("qwen2", "mixtral") and source.attention_bias
+    attention_bias = source.model_type not in ("qwen2", "mistral", "mixtral") and source.attention_bias
     return DecoderConfig(
         vocab_size=source.vocab_size,
         hidden_size=source.hidden_size,
@@ -121,6 +125,7 @@ def from_transformers(source: Any) -> DecoderConfig:
         mlp_bias=source.model_type == "llama" and source.mlp_bias,
         tied_embeddings=source.tie_word_embeddings,
         experts=_experts(source),
+        windows=_windows(source, context_length),
     )
 
 
@@ -167,15 +172,28 @@ def _check_options(source: Any) -> None:
         raise InputError("auto_map is not supported: the checkpoint asks for model code of its own")
     if options.get("is_causal") is False:
         raise _unsupported("is_causal", False, "causal attention")
-    for layer_type in options.get("layer_types") or ():
-        if layer_type != "full_attention":
-            raise _unsupported("layer_types (or use_sliding_window)", layer_type, "full_attention")
-    # A window may be set although `layer_types` has none. A dense Qwen's starts at `max_window_layers`.
-    window = options.get("sliding_window")
-    first_layer = 0 if source.model_type in ("qwen3_moe", "mixtral") else options.get("max_window_layers")
-    reaches_a_layer = not isinstance(first_layer, int) or first_layer < source.num_hidden_layers
-    if isinstance(window, int) and window < source.max_position_embeddings and reaches_a_layer:
-        raise _unsupported("sliding_window", window, "full attention")
+
+
+def _windows(source: Any, context_length: int) -> dict[int, int]:
+    """A dense Qwen names its sliding layers. In the other families all slide or none, and in Llama none."""
+    window, layers = getattr(source, "sliding_window", None), range(source.num_hidden_layers)
+    given = getattr(source, "layer_types", None)
+    kinds = [_FULL if window is None else _SLIDING for _ in layers]
+    if source.model_type in ("qwen2", "qwen3"):
+        kinds = list(given or kinds)[: len(layers)]
+    elif given and set(given) != set(kinds):
+        raise _unsupported(
+            "layer_types", given, f"for {source.model_type}, only {kinds[0]} as sliding_window says"
+        )
+    if unknown := set(kinds) - {_FULL, _SLIDING}:
+        raise _unsupported("layer_types", unknown.pop(), f"{_FULL}, {_SLIDING}")
+    if _SLIDING not in kinds or (window := _size(source, "sliding_window")) >= context_length:
+        return {}
+    if source.model_type == "llama":
+        raise _unsupported(
+            "sliding_window", window, "full attention in Llama, which transformers runs without a window"
+        )
+    return {layer: window for layer, kind in enumerate(kinds) if kind == _SLIDING}
 
 
 def _rope(source: Any, head_dim: int) -> tuple[dict[str, Any], int]:

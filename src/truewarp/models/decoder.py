@@ -65,6 +65,10 @@ class Layer(nn.Module):
     def qk_norms(self) -> tuple[Tensor, Tensor] | None:
         return None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
 
+    @property
+    def window(self) -> int | None:
+        return self.config.windows.get(self.index)
+
     def forward(
         self, x: Tensor, residual: Tensor | None, attend: Attend, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -209,7 +213,9 @@ class Decoder(nn.Module):
             if layer.qk_norms:
                 q, k = ops.rms_norm((q, k), layer.qk_norms, self.config.norm_eps)
             q, k = ops.rope(q, k, positions, self.cos_sin)
-            return ops.attention(q, k, v, bounds, bounds, max_seqlen_q=longest, max_seqlen_k=longest)
+            return ops.attention(
+                q, k, v, bounds, bounds, window=layer.window, max_seqlen_q=longest, max_seqlen_k=longest
+            )
 
         inputs = indices([token for row in rows for token in row[:-1]])
         targets = indices([token for row in rows for token in row[1:]])

@@ -30,7 +30,7 @@ def load_model(
     revision: str | None = None,
     quantize: str | None = None,
 ) -> Decoder:
-    """Load a Llama, Qwen2, Qwen3, Qwen3-MoE or Mixtral checkpoint as a trainable `torch.nn.Module`.
+    """Load a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Mixtral checkpoint as a trainable `torch.nn.Module`.
 
     `device` defaults to CUDA where there is one, and `dtype` to that of the stored weights. `revision`
     is a branch, tag or commit on the Hub. A checkpoint that cannot be run exactly as its config

@@ -85,13 +85,27 @@ def _family(config: DecoderConfig) -> dict[str, Any]:
     return options | {"num_experts_per_tok": experts.top_k}
 
 
+def _with_windows(config: DecoderConfig, family: dict[str, Any]) -> dict[str, Any]:
+    if not config.windows:
+        return family
+    window, *others = set(config.windows.values())
+    family = family | {"sliding_window": window, "use_sliding_window": True}
+    if not others and family["model_type"] in ("qwen2", "qwen3"):
+        kinds = ["sliding" if layer in config.windows else "full" for layer in range(config.layers)]
+        return family | {"layer_types": [f"{kind}_attention" for kind in kinds]}
+    is_llama = family["model_type"] == "llama"
+    if others or len(config.windows) < config.layers or (is_llama and (config.qkv_bias or config.mlp_bias)):
+        raise ValueError("no supported family has this config's windows")
+    return family | {"model_type": "mistral"} if is_llama else family
+
+
 def as_transformers(model: Decoder) -> Any:
     """Return the stock transformers model, in eval mode, that shares `model`'s weights."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = model.config
     source = AutoConfig.for_model(
-        **_family(config),
+        **_with_windows(config, _family(config)),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         num_hidden_layers=config.layers,

@@ -119,6 +119,7 @@ class Runner:
                 inputs["cu_seqlens"],
                 inputs["kv_lengths"],
                 inputs["page_table"],
+                window=layer.window,
                 max_seqlen_q=shape.max_seqlen_q,
                 max_seqlen_k=shape.max_seqlen_k,
             )

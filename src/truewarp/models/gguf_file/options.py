@@ -88,8 +88,12 @@ def config_options(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) ->
     }
     if options["num_hidden_layers"] > len(entries):
         raise InputError(f"{settings.name('block_count')} is more than the file has tensors")
-    if window := settings.get("attention.sliding_window"):
-        options |= {"sliding_window": window, "use_sliding_window": True, "max_window_layers": 0}
+    if settings.get("attention.sliding_window"):
+        window = settings.size("attention.sliding_window")
+        if window < options["max_position_embeddings"]:
+            raise InputError(
+                f"sliding_window {window} is not supported: GGUF does not say which layers slide"
+            )
     return options | _experts(settings, architecture, entries)
 
 

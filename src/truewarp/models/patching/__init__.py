@@ -77,7 +77,7 @@ class Patch:
 def patch(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
     """Make a transformers model compute the engine's bits, in place, and return it.
 
-    It may be a Llama, Qwen2, Qwen3, Qwen3-MoE or Mixtral.
+    It may be a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Mixtral.
 
     `dtype` is the compute dtype, by default that of the weights. It is fixed from here on, whatever
     autocast says: give `torch.bfloat16` to train fp32 master weights in mixed precision. Logits are fp32,

@@ -126,9 +126,11 @@ def attention(
     rotated = ops.rope(q.flatten(0, 1), k.flatten(0, 1), layout.positions, patch.cos_sin)
     q, k = rotated[0].view(q.shape), rotated[1].view(k.shape)
     if (cache := _cache(options)) is not None:
+        _keep_all_keys(cache, module.layer_idx)
         k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), module.layer_idx)
         k, v = k.transpose(1, 2), v.transpose(1, 2)
-    return module.o_proj(layout.attend(q, k, v).flatten(2)), None
+    window = patch.config.windows.get(module.layer_idx)
+    return module.o_proj(layout.attend(q, k, v, window).flatten(2)), None
 
 
 _ROLES = (backbone, embedding, rotary, norm, linear, head, mlp, sparse_mlp, router, experts, attention)
@@ -149,6 +151,19 @@ def _cached_columns(cache: Any) -> int:
     if not isinstance(cache, DynamicCache):
         raise InputError(f"{type(cache).__name__} is not supported (supported: DynamicCache, the default)")
     return cache.get_seq_length()
+
+
+def _keep_all_keys(cache: Any, index: int) -> None:
+    """A sliding layer's cache drops old keys, but the bits depend on where each key lies among them all."""
+    if index >= len(cache.layers) or not cache.layers[index].is_sliding:
+        return
+    from transformers import DynamicLayer
+
+    if cache.layers[index].get_seq_length():
+        raise InputError(
+            "a sliding-window cache that other code has filled is not supported; start from an empty one"
+        )
+    cache.layers[index] = DynamicLayer()
 
 
 def _check_ids(ids: Tensor, vocab_size: int) -> None:

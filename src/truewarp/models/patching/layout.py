@@ -73,7 +73,7 @@ class Layout:
         self.queries = _Packing.of(query_mask, query_lengths, device)
         self.keys = _Packing.of(key_mask, key_lengths, device) if past else self.queries
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         """Attend over tensors of [batch, columns, heads, dim]. Padding sees nothing and gets zeros."""
         queries, keys = self.queries, self.keys
         packed = ops.attention(
@@ -82,6 +82,7 @@ class Layout:
             keys.pack(v),
             queries.bounds,
             keys.bounds,
+            window=window,
             max_seqlen_q=queries.longest,
             max_seqlen_k=keys.longest,
         )
