@@ -17,7 +17,6 @@ TOOLCHAINS ?= build/toolchains
 
 .PHONY: demo test test-toolchains sanitize lint setup
 demo: $(SETUP)
-	"$(PYTHON)" -m truewarp build
 	"$(PYTHON)" examples/demo.py --model "$$MODEL"
 
 test: $(SETUP)

@@ -181,9 +181,11 @@ def test_truewarps_own_kernels_compile(arch, rocm, tmp_path, monkeypatch):
     shutil.copytree(CHECKOUT / "src/truewarp/ops", tmp_path / "own/src/truewarp/ops")
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path / "own")
     backend, built_for, name = ("rocm", code_objects, arch) if "gfx" in arch else ("cuda", cubins, "sm_70")
-    module = build(tmp_path / "own", f"--backend={backend}", f"--archs={arch}")["truewarp.ops._cuda"]
-    assert module["compiled"] == len(list(CHECKOUT.glob("src/truewarp/ops/*/*.cu")))
-    assert built_for(Path(module["library"])) == {name}
+    modules = build(tmp_path / "own", f"--backend={backend}", f"--archs={arch}")
+    on_gpu = [module for title, module in modules.items() if "_cuda" in title]
+    assert sum(each["compiled"] for each in on_gpu) == len(list(CHECKOUT.glob("src/truewarp/ops/*/*.cu")))
+    assert all(built_for(Path(each["library"])) == {name} for each in on_gpu)
+    module = modules["truewarp.ops._cuda"]
     if backend == "rocm":
         # conda-forge's HIP runtime needs its own libstdc++, which must be the first one loaded.
         monkeypatch.setenv("LD_LIBRARY_PATH", str(rocm / "lib"))

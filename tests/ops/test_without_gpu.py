@@ -66,10 +66,17 @@ def test_cuda_kernels_compile_and_export_their_operators():
     assert not hasattr(library, "hopper_attention")
 
 
+# Where scales are applied between them, a group has as few as two products.
 @pytest.mark.parametrize(
-    ("module", "families"), [("_cuda", {"attend", "linear"}), ("_cuda_experts", {"grouped_linear"})]
+    ("module", "families", "group"),
+    [
+        ("_cuda", {"attend", "linear"}, 4),
+        ("_cuda_experts", {"grouped_linear"}, 4),
+        ("_cuda_gguf", {"weight_only"}, 4),
+        ("_cuda_quantized", {"scaled_gemm", "sparse_gemm", "weight_only"}, 2),
+    ],
 )
-def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product(module, families):
+def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product(module, families, group):
     """The assembler does either without failing, after small changes, and halves a kernel's speed."""
     tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
     listing = subprocess.run(
@@ -79,12 +86,12 @@ def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product(module, 
         check=True,
         env=os.environ | {"NVDISASM_PATH": str(tools)},
     ).stdout
-    kernels = {code.split()[0]: code for code in listing.split("Function :")[1:] if "HGMMA" in code}
+    kernels = {code.split()[0]: code for code in listing.split("Function :")[1:] if "GMMA" in code}
     assert {family for family in families for name in kernels if family in name} == families
     for name, code in kernels.items():
-        loop = code[code.index("HGMMA") : code.rindex("HGMMA")]
-        spills, products = len(re.findall(r" (STL|LDL)", loop)), code.count("HGMMA")
+        loop = code[code.index("GMMA") : code.rindex("GMMA")]
+        spills, products = len(re.findall(r" (STL|LDL)", loop)), len(re.findall("[HIQ]GMMA", code))
         # Only the last product of a group names the scoreboard that is waited on.
-        waited_for = len(re.findall(r"HGMMA.*gsb0", code))
+        waited_for = len(re.findall(r"GMMA.*gsb0", code))
         assert spills == 0, name
-        assert 4 * waited_for <= products, name
+        assert group * waited_for <= products, name
