@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts, quantizing, scaled
+from truewarp.bench import experts, masks, quantizing, scaled
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -188,6 +188,22 @@ def _scaled_bars() -> Iterator[Bar]:
         yield Bar(work, peer, rows, _against(peer), mean=0.9, aim=1.05)
 
 
+def _mask_bars() -> Iterator[Bar]:
+    for work, kinds in (
+        ("a window of 1,024", [masks.WINDOW]),
+        ("interval masks", [masks.DOCUMENTS, masks.PREFIX]),
+    ):
+        rows = [each.name for each in masks.works() if each.mask in kinds]
+        yield Bar(
+            f"attention under {work}, 4k to 16k",
+            f"compiled {masks.PEER}",
+            rows,
+            _against(masks.PEER),
+            each=1.0,
+            aim=1.3,
+        )
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -224,6 +240,7 @@ def bars() -> list[Bar]:
         _quantizing_bar(),
         *_moe_bars(),
         *_scaled_bars(),
+        *_mask_bars(),
         *_host_bars(),
         *_engine_bars(),
     ]

@@ -14,6 +14,7 @@ from truewarp.bench import (
     experts,
     generation,
     losses,
+    masks,
     operators,
     processes,
     quantizing,
@@ -100,6 +101,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.group, each.shape, functools.partial(sparse_and_dp4a.measure, each, device))
             for each in sparse_and_dp4a.works()
+        ]
+        jobs += [
+            Job(masks.GROUP, each.shape, functools.partial(masks.measure, each, device))
+            for each in masks.works()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
