@@ -74,4 +74,4 @@ def test_a_cache_that_has_dropped_keys_is_refused():
     model, ids = tiny_stock("mistral", sliding_window=5), torch.tensor(random_prompts([9]))
     cache = model(ids, use_cache=True).past_key_values
     with pytest.raises(InputError, match="sliding-window cache"):
-        truewarp.patch(model).model(ids, past_key_values=cache)
+        truewarp.patch(model)(ids, None, None, cache)

@@ -249,11 +249,11 @@ def _read_queries(
         sizes = (first_token, query_count, offset + remaining)
         first, end = first_row // GROUP if CAUSAL else tl.zeros_like(first_row), query_count
         if window is not None:
-            end = tl.minimum(diagonal + KEYS + tl.minimum(window, remaining), end)
+            end = tl.maximum(tl.minimum(diagonal + KEYS + tl.minimum(window, remaining), end), first)
         if key_ranges is not None:
             first, end = _find_readers(first, end, offset, offset + KEYS, sizes, key_ranges, CAUSAL)
         ranged = (offset + tl.arange(0, KEYS), sizes, window, key_ranges)
-        start, stop = first * GROUP // ROWS, tl.cdiv(tl.maximum(end, 0) * GROUP, ROWS)
+        start, stop = first * GROUP // ROWS, tl.cdiv(end * GROUP, ROWS)
         totals = _walk_queries(totals, owned, source, start, stop, None, ranged, GROUP, ROWS, DIM, CAUSAL)
     else:
         edge, stop = 0, tl.cdiv(row_count, ROWS)

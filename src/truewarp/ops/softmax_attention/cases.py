@@ -250,7 +250,7 @@ _MASKED_CASES = [
     Case("sinks", requests=_MIXED + _KEYLESS, sinks=True, **_BF16_MASKED),
     Case("ranges", requests=_MIXED + _KEYLESS, ranges="scattered", causal=False, **_FP16_MASKED),
     Case("all masks", in_any_layout, requests=_MIXED, **_ALL_MASKS, **_FP16_MASKED),
-    Case("a few queries", typical=True, requests=[(9, 230), (12, 12)], **_ALL_MASKS, **_FP16_MASKED),
+    Case("a few queries", typical=True, requests=[(9, 400), (12, 12)], **_ALL_MASKS, **_FP16_MASKED),
     Case("shared prompts", _shared_or_not, window=50, **_CONTINUED, **_BF16_MASKED),
     Case("trees", each_node_as_decoded, _in_pages_of_any_size, requests=_TREES, trees=True, **_FP16_MASKED),
     Case(
