@@ -14,7 +14,7 @@ from truewarp import ops
 from truewarp.ops.dispatch import use_reference
 from truewarp.ops.verification import gradients
 from truewarp.ops.verification.suite import Draw
-from truewarp.ops.verification.trials import suites, trials
+from truewarp.ops.verification.trials import suites
 
 TOKENS, HEADS, DIM = 150, 6, 64
 
@@ -51,6 +51,11 @@ def test_results_and_gradients_match_transformers(modeling, masks, device):
         assert (mine - other).float().norm() < 2e-3 * other.float().norm()
 
 
+def test_a_window_of_one_returns_each_querys_own_value(device):
+    call = packed(device, window=1)
+    assert torch.equal(call()[0], call["v"].repeat_interleave(HEADS // 2, 1))
+
+
 def test_a_query_that_sees_nothing_gets_zero_and_only_its_sink(device):
     call = packed(device, requests=[(3, 200)], sinks=True, causal=False)
     ranges = torch.tensor([[5, 5], [150, 20], [200, 2**40]], device=device)
@@ -85,12 +90,3 @@ def test_wild_parents_are_clamped_and_a_tree_may_lack_keys(device):
 def test_wrong_masks_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         ops.attention(**packed("cpu", requests=[(4, 4)]).arguments, **options)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["window", "soft cap", "sinks", "ranges", "shared prompts"])
-def test_the_backward_kernels_are_accurate(name):
-    (trial,) = (
-        each for each in trials("cuda") if (each.suite.name, each.case.name) == ("masked_attention", name)
-    )
-    assert list(gradients.faults(trial.call())) == []

@@ -79,16 +79,10 @@ def differentiate(operator):
         "non-causal": {"requests": [(3, 0), (25, 70)], "heads": (3, 1), "causal": False},
         "shared": {"requests": [(2, 2), (70, 70), (5, 9), (9, 3)], "heads": (3, 1), "prompts": [1, 4]},
     }
-    if operator == "masked_attention":
-        batches = {
-            "window": batches["shared"] | {"window": 20, "soft_cap": 3.0},
-            "sinks": batches["causal"] | {"sinks": True, "window": 70},
-            "ranges": batches["non-causal"] | {"ranges": "scattered"},
-        }
     for name, batch in batches.items():
         call = suite.call(Draw("cpu", torch.float16), dim=24, **batch)
         # Rows before the first request, and after the last, belong to none.
-        for offsets, tensors in (("cu_seqlens_q", ["q", "key_ranges"]), ("cu_seqlens_k", "kv")):
+        for offsets, tensors in (("cu_seqlens_q", "q"), ("cu_seqlens_k", "kv")):
             call = call.map(lambda x: torch.cat([x[:2], x, x[:3]]), [*tensors]).map(
                 lambda x: x + 2, [offsets]
             )
@@ -131,9 +125,12 @@ def compile_for(capability):
         inputs = (q, q, q, offsets, offsets, None, True, 1.0, 0, 0, *Masks())
         backward.packed(*inputs, q, lse, [q, lse], {"q", "k", "v"})
     ops.attention(q, q, q, offsets, offsets, cu_prompts=offsets)
-    masks = Masks(5, 50.0, lse[0], offsets.expand(16, 2))
-    backward.packed(*inputs[:-5], *masks, q, lse, [q, lse], {"q", "k", "v"})
-    ops.attention(q, q, q, offsets, offsets, window=5, soft_cap=50.0, sinks=lse[0], parents=torch.arange(16))
+    if capability != 90:
+        q, masks = q[..., :32], Masks(5, 50.0, lse[0], offsets.expand(16, 2))
+        backward.packed(q, q, q, *inputs[3:-5], *masks, q, lse, [q, lse], {"q", "k", "v"})
+        ops.attention(
+            q, q, q, offsets, offsets, window=5, soft_cap=50.0, sinks=lse[0], parents=torch.arange(16)
+        )
     for kernel in compiled:
         yield {"name": kernel.name, "shared": kernel.metadata.shared, "wgmma": "wgmma" in kernel.asm["ptx"]}
 

@@ -187,13 +187,13 @@ def _windows(source: Any, context_length: int) -> dict[int, int]:
         )
     if unknown := set(kinds) - {_FULL, _SLIDING}:
         raise _unsupported("layer_types", unknown.pop(), f"{_FULL}, {_SLIDING}")
-    if _SLIDING not in kinds or (window := _size(source, "sliding_window")) >= context_length:
+    if _SLIDING not in kinds or (size := _size(source, "sliding_window")) >= context_length:
         return {}
     if source.model_type == "llama":
         raise _unsupported(
             "sliding_window", window, "full attention in Llama, which transformers runs without a window"
         )
-    return {layer: window for layer, kind in enumerate(kinds) if kind == _SLIDING}
+    return {layer: size for layer, kind in enumerate(kinds) if kind == _SLIDING}
 
 
 def _rope(source: Any, head_dim: int) -> tuple[dict[str, Any], int]:

@@ -244,13 +244,13 @@ _LONG_TREES = [
 ]
 
 _MASKED_CASES = [
+    Case("a few queries", typical=True, requests=[(9, 400), (12, 12)], **_ALL_MASKS, **_FP16_MASKED),
     Case("window", window_as_ranges, _with_any_hints, requests=_MIXED, window=100, **_FP16_MASKED),
-    Case("window of 1", requests=_PROMPTS + _KEYLESS, window=1, **_BF16_MASKED),
+    Case("window of 3", requests=_PROMPTS + _KEYLESS, window=3, **_BF16_MASKED),
     Case("soft cap", requests=_MIXED, soft_cap=50.0, **_BF16_MASKED),
     Case("sinks", requests=_MIXED + _KEYLESS, sinks=True, **_BF16_MASKED),
     Case("ranges", requests=_MIXED + _KEYLESS, ranges="scattered", causal=False, **_FP16_MASKED),
     Case("all masks", in_any_layout, requests=_MIXED, **_ALL_MASKS, **_FP16_MASKED),
-    Case("a few queries", typical=True, requests=[(9, 400), (12, 12)], **_ALL_MASKS, **_FP16_MASKED),
     Case("shared prompts", _shared_or_not, window=50, **_CONTINUED, **_BF16_MASKED),
     Case("trees", each_node_as_decoded, _in_pages_of_any_size, requests=_TREES, trees=True, **_FP16_MASKED),
     Case(
@@ -268,10 +268,10 @@ _MASKED_CASES = [
     _prompt("a cap on large heads", 600, window=300, soft_cap=50.0, dtypes=(), **_UNGROUPED),
 ]  # fmt: skip
 _MASKED_PAGED_CASES = [
-    Case("window", _among_any_requests, _with_any_hints, requests=_DECODES, window=300, **_BF16_MASKED),
     Case(
         "trees", _among_any_requests, typical=True, requests=_TREES, trees=True, page_size=7, **_FP16_MASKED
     ),
+    Case("window", _among_any_requests, _with_any_hints, requests=_DECODES, window=300, **_BF16_MASKED),
     Case("all masks", _with_any_hints, requests=_SHORT_CROWD, **_ALL_MASKS, dtypes=(), **_THREES),
 ]
 
