@@ -12,6 +12,9 @@ endif
 
 # The torch that a new .venv gets. An installation by pip takes any version that pyproject.toml allows.
 TORCH ?= torch==2.13.0
+# Processes for `make test`, if pytest-xdist is installed. On a GPU each can take several gigabytes.
+WORKERS ?= 2
+PARALLEL = $(shell "$(PYTHON)" -c 'import xdist' 2>/dev/null && echo --numprocesses=$(WORKERS) --dist=worksteal)
 # Where `make test-toolchains` keeps its compilers and frameworks. It needs micromamba and the network.
 TOOLCHAINS ?= build/toolchains
 
@@ -20,7 +23,7 @@ demo: $(SETUP)
 	"$(PYTHON)" examples/demo.py --model "$$MODEL"
 
 test: $(SETUP)
-	"$(PYTHON)" -m pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest $(PARALLEL) $(PYTEST_ARGS)
 
 test-toolchains: $(SETUP)
 	sh tests/build/install-toolchains.sh "$(PYTHON)" "$(TOOLCHAINS)"
