@@ -97,7 +97,7 @@ def _walk_keys(
 def _read_keys(totals, queries, source, offset, count, starts, ends, KEYS: tl.constexpr, DIM: tl.constexpr):
     """Add a run of `count` keys, whose first has the position `offset`."""
     ends = tl.minimum(tl.maximum(ends - offset, 0), count)
-    clear, reach = 0, tl.max(ends)
+    clear, edge, reach = 0, tl.min(ends) // KEYS * KEYS, tl.max(ends)
     if starts is not None:
         starts = tl.minimum(tl.maximum(starts - offset, 0), count)
         floor, reach = span_of_any(starts, ends)
@@ -105,7 +105,7 @@ def _read_keys(totals, queries, source, offset, count, starts, ends, KEYS: tl.co
         totals = _walk_keys(
             totals, queries, source, floor // KEYS * KEYS, clear, starts, ends, KEYS, DIM, True
         )
-    edge = tl.maximum(tl.minimum(tl.min(ends), reach) // KEYS * KEYS, clear)
+        edge = tl.maximum(tl.minimum(edge, reach // KEYS * KEYS), clear)
     totals = _walk_keys(totals, queries, source, clear, edge, starts, ends, KEYS, DIM, False)
     return _walk_keys(totals, queries, source, edge, reach, starts, ends, KEYS, DIM, True)
 
@@ -177,7 +177,7 @@ def query_gradients_kernel(
 
 @triton.jit
 def _walk_queries(
-    totals, owned, source, start, stop, first_reader, ranged,
+    totals, owned, source, start, stop, first_reader, ranged, window, key_ranges,
     GROUP: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """Add a request's tiles from `start` to `stop`.
@@ -192,7 +192,7 @@ def _walk_queries(
         # A row that is not loaded is all zeros, and so adds nothing.
         stored = row < row_count if first_reader is None else (row >= first_row) & (row < row_count)
         if ranged is not None:
-            position, sizes, window, key_ranges = ranged
+            position, sizes = ranged
             starts, ends = key_range(row // GROUP, sizes, window, key_ranges, None, CAUSAL)
             stored &= starts < ends
         q_tile = load_channels(_heads_at(q, row // GROUP, row % GROUP), 1, stored, DIM, k.shape[1])
@@ -252,18 +252,23 @@ def _read_queries(
             end = tl.maximum(tl.minimum(diagonal + KEYS + tl.minimum(window, remaining), end), first)
         if key_ranges is not None:
             first, end = _find_readers(first, end, offset, offset + KEYS, sizes, key_ranges, CAUSAL)
-        ranged = (offset + tl.arange(0, KEYS), sizes, window, key_ranges)
+        ranged = (offset + tl.arange(0, KEYS), sizes)
         start, stop = first * GROUP // ROWS, tl.cdiv(end * GROUP, ROWS)
-        totals = _walk_queries(totals, owned, source, start, stop, None, ranged, GROUP, ROWS, DIM, CAUSAL)
+        totals = _walk_queries(
+            totals, owned, source, start, stop, None, ranged, window, key_ranges, GROUP, ROWS, DIM, CAUSAL
+        )
     else:
         edge, stop = 0, tl.cdiv(row_count, ROWS)
         if CAUSAL:
             first_reader = tl.maximum(diagonal + tl.arange(0, KEYS), 0) * GROUP
             edge = tl.minimum(tl.cdiv(tl.maximum(diagonal + KEYS - 1, 0) * GROUP, ROWS), stop)
             totals = _walk_queries(
-                totals, owned, source, first_row // ROWS, edge, first_reader, None, GROUP, ROWS, DIM, CAUSAL
-            )
-        totals = _walk_queries(totals, owned, source, edge, stop, None, None, GROUP, ROWS, DIM, CAUSAL)
+                totals, owned, source, first_row // ROWS, edge, first_reader, None, None, None,
+                GROUP, ROWS, DIM, CAUSAL,
+            )  # fmt: skip
+        totals = _walk_queries(
+            totals, owned, source, edge, stop, None, None, None, None, GROUP, ROWS, DIM, CAUSAL
+        )
     return totals
 
 
@@ -292,20 +297,9 @@ def key_gradients_kernel(
     totals = tl.zeros((KEYS, PADDED_DIM), tl.float32), tl.zeros((KEYS, PADDED_DIM), tl.float32)
     if cu_prompts is None:
         totals = _read_queries(
-            totals,
-            owned,
-            batch,
-            request,
-            first_position,
-            remaining,
-            window,
-            key_ranges,
-            GROUP,
-            DIM,
-            CAUSAL,
-            ROWS,
-            RECORDS,
-        )
+            totals, owned, batch, request, first_position, remaining, window, key_ranges,
+            GROUP, DIM, CAUSAL, ROWS, RECORDS,
+        )  # fmt: skip
     else:
         prompt, end = find_prompt(request, cu_prompts, prompts, requests)
         borrowed = tl.where(prompt == request, 0, request_span(prompt, cu_seqlens_k, requests, keys)[1])

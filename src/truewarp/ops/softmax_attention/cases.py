@@ -273,6 +273,7 @@ _MASKED_PAGED_CASES = [
     ),
     Case("window", _among_any_requests, _with_any_hints, requests=_DECODES, window=300, **_BF16_MASKED),
     Case("all masks", _with_any_hints, requests=_SHORT_CROWD, **_ALL_MASKS, dtypes=(), **_THREES),
+    Case("many requests", _among_any_requests, small=False, requests=_CROWD, window=300, dtypes=(), **_USUAL),
 ]
 
 _SHARED: dict[str, Any] = {"empty": {"requests": []}, "plain": _plain}
