@@ -49,8 +49,10 @@ class Spread(NamedTuple):
     ticketed: bool
 
 
-def spread_on_hopper(sizes: Sizes, gpu: Gpu) -> Spread:
+def spread_on_hopper(sizes: Sizes, gpu: Gpu, *, trees: bool = False) -> Spread:
     wide, full_tiles = sizes.queries * sizes.group > 32, sizes.full_tiles(128)
+    if trees and 2 * full_tiles < gpu.multiprocessors:
+        wide = False  # An item reads the last keys once for each of its nodes, so fewer nodes end sooner.
     waves = max(full_tiles, sizes.ragged_tiles()) / gpu.multiprocessors
     # Splitting evens out ragged lengths, and costs a store and a load of each part. The more items there
     # are already, the longer each may be.

@@ -83,6 +83,21 @@ __device__ __forceinline__ Visit visit_at(const MaskedWork<kRows>& work, int ind
           static_cast<int>(work.first_node + later % nodes)};
 }
 
+// The rows to gather, in whole warps. A stage that an earlier node's visit has filled has the prefix's keys
+// already, and finite ones past this node's end.
+template <typename S>
+__device__ __forceinline__ KeyRange rows_to_gather(const Problem& problem, const Work& work, int tile) {
+  if constexpr (S::kMasked) {
+    const auto& masked = static_cast<const WorkOf<S>&>(work);
+    if (const Visit visit = visit_at(masked, tile); visit.node >= masked.first_node + S::kStages) {
+      const int first = visit.tile * kTileKeys,
+                end = masked.ranges[visit.node * problem.group - work.first_row].end;
+      return {max(work.history - 1 - first, 0) / kWarpSize * kWarpSize, min(end - first, kTileKeys)};
+    }
+  }
+  return {0, kTileKeys};
+}
+
 // Which of the request's keys belongs in row `slot` of a gathered tile. From `work.keys` on, none does.
 template <typename S>
 __device__ __forceinline__ uint32_t stored_key(const Problem& problem, const Work& work, int tile, int slot) {

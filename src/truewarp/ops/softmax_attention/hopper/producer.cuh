@@ -115,14 +115,15 @@ class TileLoader {
   // Serves layouts that the copy engine cannot, and a request's last tile: what follows its keys may be
   // NaN, which a weight of zero would not cancel.
   __device__ void gather_tile(const Work& work, int tile) {
+    const KeyRange rows = rows_to_gather<S>(problem_, work, tile);
     const auto own_offset = [&](int first) {
       const uint32_t key = stored_key<S>(problem_, work, tile, first + lane());
-      return key < work.keys && first < kTileKeys ? offset_of(work, key) : kAbsent;
+      return key < work.keys && first < rows.end ? offset_of(work, key) : kAbsent;
     };
-    int64_t offset = own_offset(0);
+    int64_t offset = own_offset(rows.start);
     uint16_t* buffer = await_room();
 #pragma unroll 1
-    for (int first = 0; first < kTileKeys; first += kWarpSize) {
+    for (int first = rows.start; first < rows.end; first += kWarpSize) {
       gather<S::kDim>(buffer + first * S::kDim, source_, problem_.dim, offset);
       offset = own_offset(first + kWarpSize);
     }
