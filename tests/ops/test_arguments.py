@@ -81,7 +81,8 @@ def test_leading_dimensions_are_only_more_rows(typical):
 @pytest.mark.trials(
     where=lambda trial: (
         trial.suite.writes
-        or trial.suite.name in ("embedding", "rope", "attention", "paged_attention", "sample")
+        or trial.suite.name
+        in ("embedding", "rope", "attention", "paged_attention", "latent_attention", "sample")
         or trial.suite.name.endswith("logprobs")
     )
 )
@@ -91,7 +92,9 @@ def test_int32_and_int64_indices_agree(typical):
     assert difference(narrow(), wide()) is None
 
 
-@pytest.mark.trials(where=lambda trial: trial.suite.writes or trial.suite.name == "paged_attention")
+@pytest.mark.trials(
+    where=lambda trial: "k_cache" in trial.suite.writes or trial.suite.name == "paged_attention"
+)
 def test_caches_may_have_any_stride_order(typical):
     call = typical.call()
     expected, orders = call(), list(itertools.permutations(range(4)))

@@ -48,7 +48,7 @@ def test_offsets_past_32_bits(typical, arena):
     # With two rows, the stride itself is past 32 bits.
     for call in [typical.call(), *([typical.call(rows=2)] if typical.suite.per_row else [])]:
         expected = call()
-        if len(expected) == 1 or "return_lse" in call.arguments:
+        if (len(expected) == 1 and not typical.suite.writes) or "return_lse" in call.arguments:
             call = call.replace(out=torch.zeros_like(expected[0]))
         for name, tensor in call.arguments.items():
             if not isinstance(tensor, torch.Tensor) or tensor.dtype != memory.dtype:
@@ -109,7 +109,9 @@ def test_nan_in_one_request_reaches_no_other(typical):
     expected, (start, end) = call(), call["cu_seqlens_q"][1:3].tolist()
     call["q"][start:end] = torch.nan
     for name in ("k", "v"):
-        if name in call.arguments:
+        if "cache" in call.arguments:
+            getattr(call["cache"], "scales", call["cache"])[call["page_table"][1]] = torch.nan
+        elif name in call.arguments:
             call[name][slice(*call["cu_seqlens_k"][1:3].tolist())] = torch.nan
         else:
             call[f"{name}_cache"][call["page_table"][1]] = torch.nan

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts, masks, quantizing, scaled
+from truewarp.bench import experts, latent, masks, quantizing, scaled
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -173,6 +173,12 @@ def _quantizing_bar() -> Bar:
     return _share_bar("quantize and its fused forms, 16,384 rows", "copy bandwidth", rows, 0.8, aim=0.95)
 
 
+def _latent_bar() -> Bar:
+    work = "MLA decode, 16 and 128 heads, batch 1 to 128, 4k to 32k keys"
+    rows = [each.name for each in latent.in_bf16()]
+    return Bar(work, latent.PEER, rows, _against(latent.PEER), mean=0.9, aim=1.1)
+
+
 def _moe_bars() -> Iterator[Bar]:
     peer = f"{experts.PEER} with compiled routing"
     for first, last, bar in ((1, 64, 1.2), (65, 8192, 1.0)):
@@ -238,6 +244,7 @@ def bars() -> list[Bar]:
         *_training_step_bars(),
         *_attention_training_bars(),
         _quantizing_bar(),
+        _latent_bar(),
         *_moe_bars(),
         *_scaled_bars(),
         *_mask_bars(),

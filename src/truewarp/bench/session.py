@@ -13,6 +13,7 @@ from truewarp.bench import (
     attention_training,
     experts,
     generation,
+    latent,
     losses,
     masks,
     operators,
@@ -85,6 +86,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.operator, each.shape, functools.partial(routing.measure, each, device))
             for each in routing.workloads()
+        ]
+        jobs += [
+            Job(each.operator, each.shape, functools.partial(latent.measure, each, device))
+            for each in latent.workloads()
         ]
         jobs += [
             Job(experts.GROUP, each.shape, functools.partial(experts.measure, each, device))

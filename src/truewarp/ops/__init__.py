@@ -13,6 +13,7 @@ from truewarp.ops.gemm import gated_linear, linear
 from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.grouped_gemm.layer import moe
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
+from truewarp.ops.latent import latent_attention, write_latent
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
@@ -40,6 +41,7 @@ __all__ = [
     "gated_linear",
     "gelu",
     "grouped_linear",
+    "latent_attention",
     "linear",
     "linear_logprobs",
     "moe",
@@ -55,4 +57,5 @@ __all__ = [
     "sample",
     "token_logprobs",
     "write_kv",
+    "write_latent",
 ]

@@ -22,6 +22,7 @@ from truewarp.ops.verification.suite import Call
 LAYOUT = "HND"
 
 _ATTENTION = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32, 128, 128, 0, False, False, False)
+_MLA = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32, 512, 64, False)
 _XQA = (torch.bfloat16, torch.bfloat16, 16, 128)
 
 # The functions that compile FlashInfer's modules, with their arguments and the rows that they serve.
@@ -36,6 +37,8 @@ _MODULES: dict[str, tuple[str, tuple[Any, ...], set[str]]] = {
     "decode": ("decode.get_batch_decode_module", _ATTENTION[:-1], {"paged_attention"}),
     "xqa 2": ("xqa.get_xqa_module", (*_XQA, 2, False, torch.bfloat16, 1), {"paged_attention"}),
     "xqa 4": ("xqa.get_xqa_module", (*_XQA, 4, False, torch.bfloat16, 1), {"paged_attention"}),
+    "fa2 mla": ("mla._core.get_batch_mla_module", ("fa2", *_MLA), {"latent_attention"}),
+    "fa3 mla": ("mla._core.get_batch_mla_module", ("fa3", *_MLA), {"latent_attention"}),
     "fa3": ("prefill.get_batch_prefill_module", ("fa3", *_ATTENTION), {"attention", "paged_attention"}),
 }
 

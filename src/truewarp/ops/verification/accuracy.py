@@ -38,7 +38,7 @@ def exact(call: Call) -> Outputs:
         operator, inputs, outputs = dispatched.call_args.args
         outputs = _in_float64(outputs)
         operator.reference(*_in_float64(inputs), *outputs)
-        return outputs
+        return tuple(output for output in outputs if output is not None)
     with use_reference(), mock.patch.object(Operator, "__call__", _reference_in_float64):
         return call.invoke()
 
