@@ -149,6 +149,13 @@ def test_text_is_cut_as_the_file_says_or_with_a_warning(write):
         tokenizer("unheard-of")
 
 
+def test_a_tokenizer_beside_the_file_is_not_used(write):
+    path = write(tokenizer=byte_tokenizer(), change=_with_a_merge)
+    byte_tokenizer().save_pretrained(path.parent)
+    tokenizer = load_model(path, device="cpu").tokenizer
+    assert (tokenizer.encode("ab"), tokenizer.eos_token_id) == ([START, 2], END)
+
+
 def test_generate_uses_the_files_tokenizer_template_and_end_tokens(write, capsys):
     source = byte_tokenizer()
     path = write(tokenizer=source, change=lambda writer: (_with_a_merge(writer), writer.add_eot_token_id(7)))

@@ -32,7 +32,8 @@ def load_tokenizer(path: Path, metadata: Mapping[str, Any]) -> Any:
 
     split, is_bytes = metadata.get("tokenizer.ggml.pre"), metadata.get("tokenizer.ggml.model") == "gpt2"
     try:
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
+        # `from_pretrained` would prefer any tokenizer.json in the folder, whichever model it is for.
+        tokenizer = PreTrainedTokenizerFast(gguf_file=path.name, name_or_path=str(path.parent))
         starts = split in _LLAMA3_SPLITS or not is_bytes
         tokenizer.add_bos_token = bool(metadata.get("tokenizer.ggml.add_bos_token", starts))
     except Exception as error:  # The tokenizers library raises plain Exception.
