@@ -105,6 +105,21 @@ def edit(folder, changes):
     save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}, path)
 
 
+def test_fused_fp8_experts_may_have_a_block_across_gate_and_up(tmp_path):
+    stock = save_tiny(tmp_path, "qwen3_moe", moe_intermediate_size=96)
+    tensors, stacks = stock.state_dict(), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        stack = stacks[name] = ops.quantize(tensors[name].bfloat16(), "fp8", block=(128, 128))
+        tensors |= {name: stack.values, f"{name}_scale_inv": stack.scales}
+    save_file(tensors, tmp_path / "model.safetensors")
+    stock.config.quantization_config = FP8
+    stock.config.save_pretrained(tmp_path)
+    (run,) = load_model(tmp_path, device="cpu").layers[1].experts
+    assert torch.equal(
+        decoded(run.gate_up), ops.dequantize(stacks["model.layers.1.mlp.experts.gate_up_proj"])
+    )
+
+
 def assert_refused(folder, message, **options):
     with pytest.raises(InputError, match=re.escape(message)):
         load_model(folder, device="cpu", **options)

@@ -151,6 +151,14 @@ def test_an_engine_sees_new_weights(device, assign):
     assert engine.generate(SEQUENCES, sampling) == expected != first
 
 
+def test_the_state_of_another_format_or_dtype_is_refused():
+    state = quantized_copy(tiny_decoder(), "int8").state_dict()
+    with pytest.raises(RuntimeError, match=r"Missing key.*fp8_values"):
+        quantized_copy(tiny_decoder(), "fp8").load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"Missing key.*embedding\.float16_values"):
+        quantized_copy(tiny_decoder(dtype=torch.float16), "int8").load_state_dict(state)
+
+
 def test_running_out_of_memory_is_reported_and_frees_what_was_read(folder, monkeypatch):
     layers = weakref.WeakSet()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truewarp import ops
 from truewarp.models.quantized.recipes import Activations
-from truewarp.models.quantized.stacking import Weight, join_rows, layout, stack_experts
+from truewarp.models.quantized.stacking import Weight, layout, stack_experts
 from truewarp.ops import Quantized
 from truewarp.ops.quantization.quantized import tensors_of
 
@@ -21,7 +21,8 @@ class Matrix(nn.Module):
     """One weight, or one for each expert. `orders` [E, K] is each expert's `Quantized.order`.
 
     Its tensors are buffers, so `to`, `state_dict` and the engine's graphs see them. They are held as
-    integers, because `to(device, dtype)` would convert FP8 values and fp32 scales.
+    integers, because `to(device, dtype)` would convert FP8 values and fp32 scales. Their names say what
+    the integers stand for, so that `load_state_dict` refuses those of another format or dtype.
     """
 
     orders: Tensor | None
@@ -33,17 +34,20 @@ class Matrix(nn.Module):
         self.rows = weight.shape[-2]
         self.activations = activations if isinstance(weight, Quantized) else None
         parts = tensors_of(weight) if isinstance(weight, Quantized) else {"values": weight}
-        self._dtypes = {name: part.dtype for name, part in parts.items()}
         self._options: dict[str, Any] = {}
         if isinstance(weight, Quantized):
             self._options = {f.name: getattr(weight, f.name) for f in fields(weight) if f.name not in parts}
+        self._parts: dict[str, tuple[str, torch.dtype]] = {}
         for name, part in parts.items():
-            self.register_buffer(name, part.view(_INTEGERS[part.itemsize]))
+            kind = weight.format if isinstance(weight, Quantized) and name == "values" else part.dtype
+            buffer = f"{kind}_{name}".removeprefix("torch.")
+            self._parts[name] = buffer, part.dtype
+            self.register_buffer(buffer, part.view(_INTEGERS[part.itemsize]))
         self.register_buffer("orders", orders)
 
     @property
     def weight(self) -> Weight:
-        parts: dict[str, Any] = {name: getattr(self, name).view(self._dtypes[name]) for name in self._dtypes}
+        parts = {name: getattr(self, buffer).view(dtype) for name, (buffer, dtype) in self._parts.items()}
         return Quantized(**self._options, **parts) if self._options else parts["values"]
 
     def extra_repr(self) -> str:
@@ -134,12 +138,11 @@ class ExpertRun(nn.Module):
 
 
 def expert_runs(
-    experts: Iterable[tuple[Weight, Weight, Weight]], activations: Activations | None
+    experts: Iterable[tuple[list[Weight], list[Weight]]], activations: Activations | None
 ) -> nn.ModuleList:
-    """Stack experts, each given as its gate, up and down. One run holds all, unless their formats differ."""
-    joined = ((join_rows([gate, up]), [down]) for gate, up, down in experts)
+    """Stack experts. One run holds all, unless their formats differ."""
     runs, first = nn.ModuleList(), 0
-    for _, alike in groupby(joined, lambda pair: [layout(weight) for weight in (*pair[0], *pair[1])]):
+    for _, alike in groupby(experts, lambda pair: [layout(weight) for weight in (*pair[0], *pair[1])]):
         members = list(alike)
         runs.append(ExpertRun(first, members, activations))
         first += len(members)

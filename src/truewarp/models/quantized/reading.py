@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -61,20 +62,18 @@ class Reader:
     def matrices(self, parameter: str) -> Iterator[Weight]:
         return map(self._prepare, self._read(parameter))
 
-    def experts(self, layer: str) -> Iterator[tuple[Weight, Weight, Weight]]:
-        """Yield each expert's gate, up and down."""
-        halves = self._each_expert(layer + "gate_up", 2)
-        return zip(halves, halves, self._each_expert(layer + "down", 1), strict=True)
+    def experts(self, layer: str) -> Iterator[tuple[list[Weight], list[Weight]]]:
+        """Yield each expert's `gate_up` and `down`, each in as few matrices as can hold it."""
+        return zip(self._each_expert(layer + "gate_up", 2), self._each_expert(layer + "down", 1), strict=True)
 
-    def _each_expert(self, parameter: str, pieces: int) -> Iterator[Weight]:
-        for weight in self._read(parameter):
+    def _each_expert(self, parameter: str, pieces: int) -> Iterator[list[Weight]]:
+        """A checkpoint holds one stack of all experts, or `pieces` matrices for each."""
+        stored = self._read(parameter)
+        for weight in stored:
             if len(weight.shape) == 2:
-                yield self._prepare(weight)
-                continue
-            rows = weight.shape[1] // pieces
-            for expert in range(len(weight)):
-                for first in range(0, pieces * rows, rows):
-                    yield self._prepare(weight[expert][first : first + rows])
+                yield join_rows(map(self._prepare, (weight, *islice(stored, pieces - 1))))
+            else:
+                yield from ([self._prepare(weight[expert])] for expert in range(len(weight)))
 
     def _read(self, parameter: str) -> Iterator[Weight]:
         return (self._source.read(name, self.dtype) for name in self._names[parameter])
