@@ -65,6 +65,22 @@ def test_no_fused_form_finds_a_scale_across_rows(block):
         ops.gated_activation_quantize(X, "fp8", block=block)
 
 
+def test_a_misspelt_option_of_a_fused_form_is_named():
+    with pytest.raises(TypeError, match=r"^group is no option of quantize, which has block"):
+        ops.gated_activation_quantize(X, "fp8", group=32)
+
+
+def test_dequantize_fills_an_fp32_out_as_linear_does():
+    stack = ops.quantize(X, "int8")
+    unrounded = ops.dequantize(stack, out_dtype=torch.float32)
+    assert torch.equal(ops.dequantize(stack, out=torch.empty(X.shape)), unrounded)
+
+
+def test_only_the_device_can_change():
+    with pytest.raises(TypeError, match="can only change its device"):
+        ops.quantize(X, "int8").to(torch.float16)
+
+
 def test_a_gradient_is_not_dropped_unnoticed():
     weight = X[0, 0].clone().requires_grad_()
     with pytest.raises(ValueError, match=r"^weight requires grad"):
@@ -83,6 +99,8 @@ def test_a_gradient_is_not_dropped_unnoticed():
         ("int8", {"scales": torch.ones(2, 260, 1, device="meta")}, "scales must be on cpu"),
         ("int8", {"zeros": torch.ones(2, 260, 1)}, "zeros must have dtype"),
         ("int8", {"order": torch.arange(96)}, "order must be None"),
+        ("int8", {"hadamard": "no"}, "hadamard must be True or False"),
+        ("int8", {"scales": torch.ones(2, 260, 1, requires_grad=True)}, "scales requires grad"),
         ("fp8", {"zeros": torch.ones(2, 260, 1)}, "zeros must be None"),
         ("nvfp4", {"global_scales": None}, "global_scales must be a tensor"),
         ("mxfp4", {"global_scales": torch.ones(2, 260, 1)}, "global_scales must be None"),
@@ -96,11 +114,24 @@ def test_parts_that_do_not_fit_are_named(format, changes, message):
 @pytest.mark.parametrize(
     ("format", "block"), [("int8", (1, 32)), ("fp8", (0, 0)), ("nvfp4", None), ("uint4", (1, 32))]
 )
-@pytest.mark.parametrize("index", [1, slice(1, None), torch.tensor([1, 0, 1])], ids=str)
+@pytest.mark.parametrize("index", [1, torch.tensor(1), slice(1, None), torch.tensor([1, 0, 1])], ids=str)
 def test_indexing_selects_matrices_and_rows(format, block, index):
     stack = ops.quantize(X, format, block=block)
     for whole in (stack, stack[1]):
         assert torch.equal(ops.dequantize(whole[index]), ops.dequantize(whole)[index])
+
+
+def test_no_index_parts_codes_from_their_scales():
+    squares, rotated = ops.quantize(X, "fp8", block=(128, 128)), ops.quantize(X[0], "int8", hadamard=True)
+    for whole, index in (
+        (squares, (slice(None), slice(2, 130))),
+        (rotated, (..., slice(0, 64, 2))),
+        (rotated[0], slice(0, 64, 2)),
+    ):
+        with pytest.raises(IndexError, match="may select matrices or rows"):
+            whole[index]
+    stack = ops.quantize(X, "nvfp4")
+    assert torch.equal(ops.dequantize(stack[:, 2:130]), ops.dequantize(stack)[:, 2:130])
 
 
 def test_squares_are_cut_only_between_them():

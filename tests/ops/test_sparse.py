@@ -70,6 +70,7 @@ REFUSED = {
     "values must have a multiple of 80": lambda: dataclasses.replace(sparse(2, 128), values=X.byte()),
     r"scales must have shape \[4, 1\]": lambda: dataclasses.replace(sparse(4, 128), scales=torch.ones(4)),
     "zeros must be None": lambda: dataclasses.replace(sparse(4, 128), zeros=torch.ones(4, 1)),
+    "hadamard must be False": lambda: dataclasses.replace(sparse(4, 128), hadamard=True),
     "fp8_sparse": lambda: ops.grouped_linear(ops.quantize(X, "fp8"), sparse(1, 4, 128), torch.tensor([0, 2])),
 }
 

@@ -92,7 +92,9 @@ def dequantize(x: Quantized, *, out_dtype: torch.dtype | None = None, out: Tenso
     """Return the tensor that `x` stands for, in its own dtype or in `out_dtype`. A rotation is undone."""
     if not isinstance(x, Quantized):
         raise TypeError(f"x must be a Quantized, not {type(x).__name__}")
-    if out_dtype not in (None, x.dtype, torch.float32):
+    if out_dtype is None:
+        out_dtype = torch.float32 if getattr(out, "dtype", None) == torch.float32 else x.dtype
+    elif out_dtype not in (x.dtype, torch.float32):
         raise TypeError(f"out_dtype must be {x.dtype} or torch.float32, not {out_dtype}")
-    decoded = result(out, x.shape, out_dtype or x.dtype, x.device)
+    decoded = result(out, x.shape, out_dtype, x.device)
     return FORMATS[x.format].dequantize(x, decoded, out is not None)

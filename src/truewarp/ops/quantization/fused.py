@@ -24,6 +24,8 @@ from truewarp.ops.quantization.conversion import QUANTIZE
 from truewarp.ops.quantization.quantized import Quantized
 from truewarp.ops.quantization.recipe import INPUTS, OUTPUTS, Options, Recipe, check_recipe, result_for
 
+_OPTIONS = tuple(Options.__annotations__)
+
 
 def _norm_in_parts(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, *rest: Any
@@ -67,6 +69,9 @@ _GATED_ACTIVATION_QUANTIZE = Operator(
 
 
 def _check_fused(x: Tensor, width: int, format: str, options: Options) -> Recipe:
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"{name} is no option of quantize, which has {', '.join(_OPTIONS)}")
     recipe = check_recipe(x, width, format, **options)
     if recipe.couples_rows:
         raise ValueError(f"block must lie within a row unless a scale is given, not be {options['block']}")

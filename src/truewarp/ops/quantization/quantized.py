@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truewarp.ops.checks import FLOATS
+from truewarp.ops.checks import FLOATS, refuse_gradients
 from truewarp.ops.quantization.formats import FORMATS, find_format
 
 _TENSORS = ("values", "scales", "zeros", "order", "global_scales")
@@ -45,7 +45,10 @@ class Quantized:
                 f"values must have a multiple of {known.stored} columns in {self.format}, "
                 f"not {self.values.shape[-1]}"
             )
+        if not isinstance(self.hadamard, bool):
+            raise TypeError(f"hadamard must be True or False, not {type(self.hadamard).__name__}")
         known.check(self)
+        refuse_gradients(values=self.values, scales=self.scales, global_scales=self.global_scales)
 
     @property
     def shape(self) -> torch.Size:
@@ -61,27 +64,36 @@ class Quantized:
         return sum(tensor.nbytes for tensor in tensors_of(self).values())
 
     def to(self, device: torch.device | str) -> "Quantized":
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"a Quantized can only change its device; for floats in {device}, dequantize it")
         return map_parts(lambda tensor: tensor.to(device), self)
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: int | slice | Tensor) -> "Quantized":
-        """Select along the first dimension: rows of a matrix, or matrices of a stack."""
-        height = self.block[0]
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Select rows of a matrix, or matrices of a stack."""
+        height, rank = self.block[0], self.values.dim()
+        if isinstance(index, tuple):
+            cuts_blocks = len(index) >= rank - (height != 1) or any(each is ... for each in index)
+        else:
+            cuts_blocks = rank == 1
+        if cuts_blocks:
+            raise IndexError("an index may select matrices or rows, but not elements that share a scale")
+        values = self.values[index]
         scaled: Any = index
-        if self.values.dim() == 2 and height > 1:
+        if rank == 2 and height > 1:
             start, stop, step = index.indices(len(self)) if isinstance(index, slice) else (0, 0, 0)
             if step != 1 or start % height:
                 raise ValueError(f"rows that share scales can only be sliced from a multiple of {height}")
             scaled = slice(start // height, -(-stop // height))
-        elif self.values.dim() == 2 and height == 0:
-            scaled = 0 if isinstance(index, int) else slice(None)
+        elif rank == 2 and height == 0:
+            scaled = 0 if values.dim() == 1 else slice(None)
         parts = {name: getattr(self, name) for name in ("scales", "zeros")}
         chosen = {name: part[scaled] for name, part in parts.items() if part is not None}
         if self.global_scales is not None:
             chosen["global_scales"] = self.global_scales[index]
-        return dataclasses.replace(self, values=self.values[index], **chosen)
+        return dataclasses.replace(self, values=values, **chosen)
 
     def __repr__(self) -> str:
         return (

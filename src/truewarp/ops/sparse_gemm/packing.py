@@ -31,6 +31,8 @@ def check(weight: Quantized) -> None:
     for name in ("zeros", "order", "global_scales"):
         if getattr(weight, name) is not None:
             raise ValueError(f"{name} must be None in {FORMAT}")
+    if weight.hadamard:
+        raise ValueError(f"hadamard must be False in {FORMAT}")
 
 
 def prune(weight: Tensor) -> tuple[Tensor, Tensor]:
