@@ -7,7 +7,7 @@ from truewarp.ops.activation import gated_activation
 from truewarp.ops.checks import refuse_gradients, result
 from truewarp.ops.dispatch import Backward, Operator
 from truewarp.ops.gemm import reference
-from truewarp.ops.gemm.operands import check_operands
+from truewarp.ops.gemm.operands import check_gate, check_operands, gated_width
 from truewarp.ops.quantization.quantized import Quantized
 
 
@@ -34,7 +34,6 @@ _GATED_LINEAR = Operator(
     parts=_gated_in_parts,
     backward=Backward("truewarp.ops.gemm.backward:gated_linear", devices=("cpu", "cuda")),
 )
-GATES = ("silu", "gelu", "gelu_tanh")
 
 
 def inputs_of(*operands: Tensor | Quantized) -> list[Tensor]:
@@ -94,13 +93,9 @@ def gated_linear(
     takes one launch, and the product never reaches memory.
     """
     quantized = check_operands(x, weight, bias)
-    if weight.shape[0] % 2:
-        raise ValueError(f"weight must have an even number of rows, half gate and half up, not {len(weight)}")
-    if not isinstance(kind, str) or kind not in GATES:
-        raise ValueError(f"kind must be one of {', '.join(GATES)}, not {kind!r}")
-    gated = result(
-        out, (*x.shape[:-1], weight.shape[0] // 2), x.dtype, x.device, apart_from=inputs_of(x, weight)
-    )
+    width = gated_width("weight", weight)
+    check_gate("kind", kind)
+    gated = result(out, (*x.shape[:-1], width), x.dtype, x.device, apart_from=inputs_of(x, weight))
     if quantized and quantized.gated_linear:
         refuse_gradients(x=x, bias=bias)
         return quantized.gated_linear(x, weight, bias, kind, gated, out is not None)

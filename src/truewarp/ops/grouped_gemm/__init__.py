@@ -1,14 +1,12 @@
 """One matrix product for each expert, in one launch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from truewarp.ops.checks import INDICES, check_tensor, refuse_gradients, result
 from truewarp.ops.dispatch import Backward, Operator
-from truewarp.ops.gemm import GATES, inputs_of
-from truewarp.ops.gemm.operands import check_operands
+from truewarp.ops.gemm import inputs_of
+from truewarp.ops.gemm.operands import check_gate, check_operands, gated_width
 from truewarp.ops.grouped_gemm import cpu, reference
 from truewarp.ops.quantization.quantized import Quantized
 
@@ -23,11 +21,6 @@ _GROUPED_LINEAR = Operator(
     hopper="hopper_grouped_linear",
     backward=Backward("truewarp.ops.grouped_gemm.backward:grouped_linear", devices=("cpu", "cuda")),
 )
-
-
-def check_gate(name: str, kind: Any) -> None:
-    if not isinstance(kind, str) or kind not in GATES:
-        raise ValueError(f"{name} must be one of {', '.join(GATES)}, not {kind!r}")
 
 
 def grouped_linear(
@@ -54,9 +47,7 @@ def grouped_linear(
     check_tensor("offsets", offsets, (experts + 1,), INDICES, x.device)
     if gate is not None:
         check_gate("gate", gate)
-        if columns % 2:
-            raise ValueError(f"weight must have an even number of rows, half gate and half up, not {columns}")
-        columns //= 2
+        columns = gated_width("weight", weight)
     if out_dtype is None:
         out_dtype = torch.float32 if gate is None and getattr(out, "dtype", None) == torch.float32 else dtype
     elif out_dtype != dtype and (gate is not None or out_dtype != torch.float32):

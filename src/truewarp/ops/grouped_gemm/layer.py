@@ -5,34 +5,22 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from truewarp.ops.checks import FLOATS, INDICES, Shape, check_like, check_shape, check_tensor
-from truewarp.ops.grouped_gemm import check_gate, grouped_linear
+from truewarp.ops.checks import FLOATS, INDICES, check_tensor
+from truewarp.ops.gemm.operands import check_gate, check_weight, gated_width
+from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.quantization import Quantized, quantize
 from truewarp.ops.routing import MAX_EXPERTS, combine, permute
 
 _MANY_COPIES = 8192
 
 
-def _check_weight(name: str, weight: Tensor | Quantized, shape: Shape, x: Tensor) -> None:
-    if not isinstance(weight, Quantized):
-        check_like(name, weight, shape, x)
-        return
-    check_shape(name, weight.shape, shape)
-    if weight.dtype != x.dtype:
-        raise TypeError(f"{name} must stand for dtype {x.dtype}, as x does, not {weight.dtype}")
-    if weight.device != x.device:
-        raise ValueError(f"{name} must be on {x.device} with the other arguments, not on {weight.device}")
-
-
 def _check_experts(x: Tensor, gate_up: Tensor | Quantized, down: Tensor | Quantized) -> None:
     hidden = x.shape[-1]
-    _check_weight("gate_up", gate_up, ("E", "2 * I", hidden), x)
-    count, rows, _ = gate_up.shape
+    check_weight("gate_up", gate_up, ("E", "2 * I", hidden), x)
+    count = gate_up.shape[0]
     if not 1 <= count <= MAX_EXPERTS:
         raise ValueError(f"gate_up must have 1 to {MAX_EXPERTS} experts, not {count}")
-    if rows % 2:
-        raise ValueError(f"gate_up must have an even number of rows, half gate and half up, not {rows}")
-    _check_weight("down", down, (count, hidden, rows // 2), x)
+    check_weight("down", down, (count, hidden, gated_width("gate_up", gate_up)), x)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
