@@ -20,9 +20,9 @@ def test_every_peer_agrees_on_one_row(scaling):
 
 
 def test_a_peer_that_ignores_the_scales_is_not_timed(monkeypatch):
-    right = scaled._PEERS[scaled.INT_MM]
+    right = scaled.PEERS[scaled.INT_MM]
     monkeypatch.setitem(
-        scaled._PEERS, scaled.INT_MM, lambda *operands: (right(*operands)[0], lambda sums: sums[:1])
+        scaled.PEERS, scaled.INT_MM, lambda *operands: (right(*operands)[0], lambda sums: sums[:1])
     )
     with pytest.raises(TruewarpError, match="no peer confirms"):
         scaled.measure(scaled.Work(scaled.JUDGED[-1], "output", 1), torch.device("cuda", 0), CEILINGS)

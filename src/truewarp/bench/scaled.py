@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -77,6 +77,7 @@ def works() -> Iterator[Work]:
 
 # A peer arranges its operands, and returns what is timed and what turns that result into ours.
 _Prepared = tuple[timing.Run, Callable[[Tensor], Tensor]]
+Peer = Callable[[Quantized, Quantized], _Prepared]
 
 
 def _padded(x: Quantized, rows: int) -> Quantized:
@@ -102,7 +103,29 @@ def _in_bf16(x: Quantized, weight: Quantized) -> _Prepared:
     return functools.partial(functional.linear, ops.dequantize(x), ops.dequantize(weight)), lambda out: out
 
 
-_PEERS = {SCALED_MM: _scaled_mm, INT_MM: _int_mm, BF16: _in_bf16}
+PEERS = {SCALED_MM: _scaled_mm, INT_MM: _int_mm, BF16: _in_bf16}
+
+
+def race(
+    row: Row, multiply: Callable[..., Tensor], x: Quantized, weight: Quantized, peers: Mapping[str, Peer]
+) -> int:
+    """Enter in `row` the times of `multiply` and the peers that agree with it. Return the bytes it moves."""
+    device, ours = x.device, multiply(x, weight)
+    moved = x.nbytes + weight.nbytes + ours.nbytes
+    copies = [
+        (map_parts(torch.clone, x), map_parts(torch.clone, weight))
+        for _ in range(timing.copies_needed(device, moved))
+    ]
+
+    def prepare(peer: Peer) -> timing.Loop | None:
+        runs, (finish, *_) = zip(*(peer(*operands) for operands in copies), strict=True)
+        return timing.loop(device, runs) if _close((ours,), (finish(runs[0]()),)) else None
+
+    names, loops = zip(*confirmed(row, peers.items(), prepare), strict=True)
+    own = timing.loop(device, [functools.partial(multiply, *operands) for operands in copies])
+    row.seconds, *times = timing.race(device, [own, *loops])
+    row.peers = dict(zip(names, times, strict=True))
+    return moved
 
 
 def measure(work: Work, device: torch.device, ceilings: Ceilings) -> Row:
@@ -113,23 +136,7 @@ def measure(work: Work, device: torch.device, ceilings: Ceilings) -> Row:
             draw.normal(work.rows, k), scaling.format, block=scaling.x_block, zeros=scaling.zeros
         )
         weight = ops.quantize(draw.normal(n, k, scale=k**-0.5), scaling.format, block=scaling.weight_block)
-        ours = ops.linear(x, weight)
-        moved = x.nbytes + weight.nbytes + ours.nbytes
-        copies = [
-            (map_parts(torch.clone, x), map_parts(torch.clone, weight))
-            for _ in range(timing.copies_needed(device, moved))
-        ]
-
-        def prepare(peer: Callable[..., _Prepared]) -> timing.Loop | None:
-            runs, (finish, *_) = zip(*(peer(*operands) for operands in copies), strict=True)
-            return timing.loop(device, runs) if _close((ours,), (finish(runs[0]()),)) else None
-
-        names, loops = zip(
-            *confirmed(row, [(name, _PEERS[name]) for name in scaling.peers], prepare), strict=True
-        )
-        own = timing.loop(device, [functools.partial(ops.linear, *operands) for operands in copies])
-        row.seconds, *times = timing.race(device, [own, *loops])
-    row.peers = dict(zip(names, times, strict=True))
+        moved = race(row, ops.linear, x, weight, {name: PEERS[name] for name in scaling.peers})
     # The matrix ceiling is twice as high in 8 bits.
     least = max(moved / ceilings.copy_bytes_per_second, work.rows * n * k / ceilings.matmul_flops)
     row.ceiling_share = least / row.seconds

@@ -5,19 +5,17 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from truewarp import ops
 from truewarp.bench import scaled, timing
-from truewarp.bench.operators import _close, confirmed
 from truewarp.bench.results import Ceilings, Row
 from truewarp.bench.workloads import projections
 from truewarp.models.synthetic import QWEN3_8B
 from truewarp.ops import native
-from truewarp.ops.quantization.quantized import Quantized, map_parts
+from truewarp.ops.quantization.quantized import Quantized
 from truewarp.ops.scaled_gemm import operands_of
 from truewarp.ops.sparse_gemm.packing import unpack
 from truewarp.ops.verification.suite import Draw
@@ -55,6 +53,10 @@ def _as_dense(weight: Quantized) -> Quantized:
     return dataclasses.replace(weight, format="fp8", values=unpack(weight.values))
 
 
+def _unpacking(peer: scaled.Peer) -> scaled.Peer:
+    return lambda x, weight: peer(x, _as_dense(weight))
+
+
 def _dense(x: Quantized, weight: Quantized) -> tuple[timing.Run, Callable[[Tensor], Tensor]]:
     return functools.partial(ops.linear, x, weight), lambda out: out
 
@@ -72,22 +74,7 @@ def measure(work: Work, device: torch.device, ceilings: Ceilings) -> Row:
     with timing.measuring(device), warnings.catch_warnings(action="ignore"):
         x = ops.quantize(draw.normal(work.rows, k), x_format)
         weight = ops.quantize(draw.normal(n, k, scale=k**-0.5), weight_format)
-        ours = multiply(x, weight)
-        moved = x.nbytes + weight.nbytes + ours.nbytes
-        copies = [
-            (map_parts(torch.clone, x), map_parts(torch.clone, weight))
-            for _ in range(timing.copies_needed(device, moved))
-        ]
-        dense = [(x, _as_dense(weight)) for x, weight in copies]
-
-        def prepare(peer: Any) -> timing.Loop | None:
-            runs, (finish, *_) = zip(*(peer(*operands) for operands in dense), strict=True)
-            return timing.loop(device, runs) if _close((ours,), (finish(runs[0]()),)) else None
-
-        peers = [(name, scaled._PEERS[name]) for name in (scaled.BF16, in_torch)]
-        names, loops = zip(*confirmed(row, [*peers, (DENSE, _dense)], prepare), strict=True)
-        own = timing.loop(device, [functools.partial(multiply, *operands) for operands in copies])
-        row.seconds, *times = timing.race(device, [own, *loops])
-    row.peers = dict(zip(names, times, strict=True))
+        peers = {name: scaled.PEERS[name] for name in (scaled.BF16, in_torch)} | {DENSE: _dense}
+        moved = scaled.race(row, multiply, x, weight, {name: _unpacking(peers[name]) for name in peers})
     row.ceiling_share = moved / ceilings.copy_bytes_per_second / row.seconds
     return row
