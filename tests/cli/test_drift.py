@@ -154,6 +154,7 @@ def test_a_browser_draws_the_map_and_shows_tokens_as_text(hostile_page, tmp_path
     [
         ((), "name a model with --model"),
         (("--model", "./absent"), "cannot load ./absent: no such folder"),
+        (("--model", "model.gguf"), "needs a checkpoint in safetensors"),
         (("--model", ".", "--prompt", ""), "prompt 1 is empty"),
         (("--model", ".", "--max-tokens", -1), "decoded tokens must be from 0"),
         (("--model", ".", "--dtype", "int8"), "--dtype must be one of"),

@@ -32,6 +32,8 @@ class Source:
 def load(source: Source, device: torch.device) -> tuple[Any, Any, Source]:
     """Return the model, its tokenizer if it has one, and a source that names exactly this model."""
     try:
+        if source.name.lower().endswith(".gguf"):
+            raise InputError("drift runs transformers' own model, so it needs a checkpoint in safetensors")
         checkpoint = Checkpoint(source.name, source.revision)
         config = _config(checkpoint)
         tokenizer = load_tokenizer(checkpoint.folder, config)
