@@ -42,17 +42,17 @@ def _split_along_n(call: Call) -> Comparisons:
         yield f"columns {columns.start} to {columns.stop}", part(), (whole[:, columns],)
 
 
-def _rounded_once(call: Call) -> Comparisons:
+def rounded_once(call: Call) -> Comparisons:
     yield "rounding the fp32 output", call(out_dtype=None), (call()[0].to(call.draw.dtype),)
 
 
-def _rounded_in_any_batch(call: Call) -> Comparisons:
+def rounded_in_any_batch(call: Call) -> Comparisons:
     """Hopper stores 16-bit results by another route than fp32 ones."""
-    yield from _rounded_once(call)
+    yield from rounded_once(call)
     yield from in_any_batch(call.replace(out_dtype=None))
 
 
-def _as_in_triton(call: Call) -> Comparisons:
+def as_in_triton(call: Call) -> Comparisons:
     """Hopper's copy engine cannot read a misaligned `x`, so that call goes to the Triton kernel."""
     yield "a misaligned x", call.map(misaligned, ("x",))(), call()
 
@@ -75,14 +75,14 @@ _CASES = [
     Case("whole tiles", _in_three_dimensions, typical=True, gpu_dtypes=BF16 + FP16, rows=48, n=256, k=512),
     Case("odd sizes with a bias", typical=True, rows=37, n=203, k=331, bias=True),
     Case("one row", gpu_dtypes=FP16, rows=1, n=1003, k=331, bias=True),
-    Case("views", in_any_layout, _rounded_once, gpu_dtypes=BF16, rows=37, n=208, k=320, fp32_out=True),
+    Case("views", in_any_layout, rounded_once, gpu_dtypes=BF16, rows=37, n=208, k=320, fp32_out=True),
     Case("short sums", gpu_dtypes=FP16, rows=37, n=203, k=3, bias=True),
     Case("several tiles", gpu_dtypes=FP16, rows=301, n=272, k=208, bias=True),
     Case("narrow", *SCHEDULES, _split_along_n, gpu_dtypes=BF16, rows=4099, n=48, k=1040, **_SUMS),
     Case("wide", *SCHEDULES, _split_along_n, gpu_dtypes=(), rows=1100, n=531, k=523, bias=True, **_SUMS),
     Case("long sums", *SCHEDULES, gpu_dtypes=(), rows=70, n=80, k=12_288, **_SUMS),
     Case("fp32 rows", *SCHEDULES, dtypes=(), gpu_dtypes=FP32, rows=1100, n=528, k=272, **_SUMS),
-    Case("a projection", *SCHEDULES, _split_along_n, _rounded_once, rows=4099, n=4112, k=4112, **_GPU),
+    Case("a projection", *SCHEDULES, _split_along_n, rounded_once, rows=4099, n=4112, k=4112, **_GPU),
     Case("a vocabulary", *SCHEDULES, _split_along_n, rows=1100, n=50_272, k=1040, **_GPU),
 ]
 
@@ -103,7 +103,7 @@ _MANY_PLANS: dict[str, dict[str, Any]] = {
 }
 _CASES += [Case(name, **_HOPPER, **sizes) for name, sizes in _SMALL_PLANS.items()]
 _CASES += [
-    Case(name, in_any_batch, _rounded_in_any_batch, _as_in_triton, **_HOPPER, **_SUMS, **sizes)
+    Case(name, in_any_batch, rounded_in_any_batch, as_in_triton, **_HOPPER, **_SUMS, **sizes)
     for name, sizes in _MANY_PLANS.items()
 ]
 

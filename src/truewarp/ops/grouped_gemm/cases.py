@@ -4,6 +4,7 @@ from typing import Any
 import torch
 
 from truewarp.ops.gemm import gated_linear, linear
+from truewarp.ops.gemm.cases import as_in_triton, rounded_once
 from truewarp.ops.grouped_gemm import grouped_linear, reference
 from truewarp.ops.grouped_gemm.groups import spans
 from truewarp.ops.grouped_gemm.layer import moe
@@ -16,7 +17,6 @@ from truewarp.ops.verification.invariance import (
     on_any_threads,
 )
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
-from truewarp.ops.verification.views import misaligned
 
 
 def draw_offsets(draw: Draw, rows: int, experts: int, busy: Sequence[int] | None = None) -> torch.Tensor:
@@ -74,13 +74,8 @@ def in_any_groups(call: Call) -> Comparisons:
 
 def _rounded_in_any_groups(call: Call) -> Comparisons:
     """Hopper stores 16-bit results by another route than fp32 ones."""
-    yield "rounding the fp32 output", call(out_dtype=None), (call()[0].to(call.draw.dtype),)
+    yield from rounded_once(call)
     yield from in_any_groups(call.replace(out_dtype=None))
-
-
-def _as_in_triton(call: Call) -> Comparisons:
-    """Hopper's copy engine cannot read a misaligned `x`, so that call goes to the Triton kernel."""
-    yield "a misaligned x", call.map(misaligned, ("x",))(), call()
 
 
 _ALONE = as_each_expert_alone
@@ -104,7 +99,7 @@ _CASES = [
         small=False, gpu_dtypes=FP32, rows=1100, experts=6, n=48, k=272, fp32_out=True,
     ),
     Case("a few tiles", _ALONE, rows=700, experts=3, n=272, k=192, **_HOPPER),
-    Case("many tiles", _ALONE, in_any_groups, _rounded_in_any_groups, _as_in_triton, fp32_out=True, **_DEEP),
+    Case("many tiles", _ALONE, in_any_groups, _rounded_in_any_groups, as_in_triton, fp32_out=True, **_DEEP),
     Case("many gated tiles", _ALONE, in_any_groups, gate="silu", **_DEEP),
     Case("blocks that share x", _ALONE, in_any_groups, fp32_out=True, n=1000, k=1088, **_LARGE),
     Case("several bands", _ALONE, n=1040, k=128, busy=[3, 23, 23], **_LARGE),

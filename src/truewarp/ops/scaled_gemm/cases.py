@@ -10,6 +10,7 @@ from truewarp.ops import scaled_gemm
 from truewarp.ops.activation import gated_activation
 from truewarp.ops.dispatch import use_reference
 from truewarp.ops.gemm import gated_linear, linear
+from truewarp.ops.gemm.cases import as_in_triton, rounded_in_any_batch
 from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.grouped_gemm.cases import as_each_expert_alone, draw_offsets, in_any_groups
 from truewarp.ops.quantization.layouts import Block, scales_shape
@@ -17,7 +18,6 @@ from truewarp.ops.quantization.quantized import Quantized
 from truewarp.ops.scaled_gemm import reference
 from truewarp.ops.verification.invariance import SCHEDULES, in_any_batch, in_any_layout
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
-from truewarp.ops.verification.views import misaligned
 
 TENSOR, ROW, SQUARE = (0, 0), (1, 0), (128, 128)
 
@@ -106,24 +106,13 @@ def _exact(call: Call) -> Comparisons:
     yield "the reference", call(), expected
 
 
-def _split_along_n(call: Call) -> Comparisons:
+def split_along_n(call: Call) -> Comparisons:
     (whole,), weight, bias = call(), call["weight"], call["bias"]
     unit = max(weight.block[0], 16)
     cut = len(weight) // 3 // unit * unit
     for columns in (slice(0, cut), slice(cut, len(weight))):
         part = call(weight=weight[columns], bias=None if bias is None else bias[columns])
         yield f"columns {columns.start} to {columns.stop}", part, (whole[:, columns],)
-
-
-def _rounded_in_any_batch(call: Call) -> Comparisons:
-    """Hopper stores 16-bit results by another route than fp32 ones."""
-    yield "rounding the fp32 output", call(out_dtype=None), (call()[0].to(call.draw.dtype),)
-    yield from in_any_batch(call.replace(out_dtype=None))
-
-
-def _as_in_triton(call: Call) -> Comparisons:
-    """Hopper's copy engine cannot read a misaligned `x`, so that call goes to the Triton kernel."""
-    yield "a misaligned x", call.map(misaligned, ("x",))(), call()
 
 
 def _as_its_parts(call: Call) -> Comparisons:
@@ -171,12 +160,12 @@ _CASES = [
     Case("views", in_any_layout, fp32_out=True, **_ONE, **_RAGGED, **_BLOCKS),
     *(Case(name, **_TWO, **_RAGGED, **scaling) for name, scaling in SCALINGS.items()),
     *(
-        Case(f"many {name}", *SCHEDULES, _split_along_n, gpu_dtypes=(), **_MANY_ROWS, **each)
+        Case(f"many {name}", *SCHEDULES, split_along_n, gpu_dtypes=(), **_MANY_ROWS, **each)
         for name, each in (("int8 rows", _ZEROS), ("fp8 groups", SCALINGS["fp8 groups"]))
     ),
     *(
         Case(
-            f"{name} in {tiles}", in_any_batch, _rounded_in_any_batch, _split_along_n, _as_in_triton,
+            f"{name} in {tiles}", in_any_batch, rounded_in_any_batch, split_along_n, as_in_triton,
             fp32_out=True, **_GPU, **sizes, **scaling,
         )
         for name, scaling in SCALINGS.items()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from truewarp.ops import sparse_gemm
 from truewarp.ops.gemm import linear
+from truewarp.ops.gemm.cases import rounded_in_any_batch
 from truewarp.ops.quantization import Quantized
 from truewarp.ops.quantization.layouts import Block
 from truewarp.ops.scaled_gemm import cases as dense
@@ -61,10 +62,10 @@ _CASES = [
     Case("one scale for x", dtypes=BF16 + FP32, rows=1, n=20, k=128, block=dense.TENSOR),
     Case("views", in_any_layout, dtypes=BF16, rows=37, n=208, k=384, bias=True, fp32_out=True),
     Case("long sums", rows=9, n=48, k=12_288, **_SUMS),
-    Case("many rows", *SCHEDULES, dense._split_along_n, rows=300, n=56, k=384, **_SUMS),
+    Case("many rows", *SCHEDULES, dense.split_along_n, rows=300, n=56, k=384, **_SUMS),
     *(
         Case(
-            name, in_any_batch, dense._rounded_in_any_batch, dense._split_along_n,
+            name, in_any_batch, rounded_in_any_batch, dense.split_along_n,
             small=False, fp32_out=True, dtypes=(), gpu_dtypes=BF16 + FP16, **sizes,
         )
         for name, sizes in _MANY_PLANS.items()
