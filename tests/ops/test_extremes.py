@@ -114,7 +114,8 @@ def test_nan_in_one_request_reaches_no_other(typical):
         elif name in call.arguments:
             call[name][slice(*call["cu_seqlens_k"][1:3].tolist())] = torch.nan
         else:
-            call[f"{name}_cache"][call["page_table"][1]] = torch.nan
+            cache = call[f"{name}_cache"]
+            getattr(cache, "scales", cache)[call["page_table"][1]] = torch.nan
     for rows in (slice(start), slice(end, None)):
         assert difference([output[rows] for output in call()], [output[rows] for output in expected]) is None
 

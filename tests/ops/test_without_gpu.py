@@ -26,7 +26,9 @@ def run_triton(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("operator", ["linear", "scaled_linear", "attention", "paged_attention"])
+@pytest.mark.parametrize(
+    "operator", ["linear", "scaled_linear", "attention", "paged_attention", "quantized_attention"]
+)
 def test_triton_kernels_are_accurate_in_the_interpreter(operator):
     outcomes = run_triton("interpret", operator)
     assert len(outcomes) >= 3
@@ -45,6 +47,9 @@ def test_triton_kernels_compile_and_fit(capability):
     names += ["grouped_linear", "expert_gradient"]
     assert {kernel["name"] for kernel in kernels} == {f"{name}_kernel" for name in names}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    # A decoded cache has the plain one's bits only if Triton lays out the products of the two alike.
+    plain, decoded = [kernel["layouts"] for kernel in kernels if kernel["name"] == "attention_kernel"][:2]
+    assert plain == decoded != []
     # Decode and prefill must use one matrix instruction, or their sums could differ.
     assert {kernel["wgmma"] for kernel in kernels if kernel["name"] == "attention_kernel"} == {
         capability == 90

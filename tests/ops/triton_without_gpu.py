@@ -8,6 +8,7 @@ import dataclasses
 import json
 import os
 import pkgutil
+import re
 import sys
 
 MODE, SUBJECT = sys.argv[1:]
@@ -20,6 +21,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from truewarp import ops  # noqa: E402
 from truewarp.ops import dispatch, gpu  # noqa: E402
 from truewarp.ops.grouped_gemm import launch as grouped_launch  # noqa: E402
+from truewarp.ops.kv_cache.formats import empty_cache  # noqa: E402
 from truewarp.ops.softmax_attention import backward  # noqa: E402
 from truewarp.ops.softmax_attention.masks import Masks  # noqa: E402
 from truewarp.ops.verification import accuracy, gradients, trials  # noqa: E402
@@ -121,6 +123,9 @@ def compile_for(capability):
     for dim in (128, 256):
         cache, offsets = torch.empty(256, 16, 2, dim, dtype=torch.float16), torch.tensor([0, 1])
         ops.paged_attention(cache[0, :1], cache, cache, offsets, offsets[1:], torch.arange(256)[None])
+        if dim == 128:
+            codes = empty_cache("uint4", cache.shape, cache.dtype, cache.device)
+            ops.paged_attention(cache[0, :1], codes, codes, offsets, offsets[1:], torch.arange(256)[None])
         q, lse = cache[0], torch.empty(16, 2)
         inputs = (q, q, q, offsets, offsets, None, True, 1.0, 0, 0, *Masks())
         backward.packed(*inputs, q, lse, [q, lse], {"q", "k", "v"})
@@ -132,7 +137,9 @@ def compile_for(capability):
             q, q, q, offsets, offsets, window=5, soft_cap=50.0, sinks=lse[0], parents=torch.arange(16)
         )
     for kernel in compiled:
-        yield {"name": kernel.name, "shared": kernel.metadata.shared, "wgmma": "wgmma" in kernel.asm["ptx"]}
+        layouts = sorted(set(re.findall(r"nvidia_mma<.*|kWidth = \d+", kernel.asm["ttgir"])))
+        found = {"name": kernel.name, "shared": kernel.metadata.shared, "layouts": layouts}
+        yield found | {"wgmma": "wgmma" in kernel.asm["ptx"]}
 
 
 MODES = {

@@ -6,6 +6,7 @@ import torch
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.normalization import rms_norm
 from truewarp.ops.rotary import rope, rope_table
+from truewarp.ops.softmax_attention.quantized import cases as attention_cases
 from truewarp.ops.verification.invariance import in_any_layout, on_any_threads
 from truewarp.ops.verification.suite import Arguments, Call, Case, Comparisons, Draw, Suite
 
@@ -98,4 +99,5 @@ _CACHES = ("k_cache", "v_cache")
 SUITES = [
     Suite(write_kv, _make, _CASES, writes=_CACHES),
     Suite(rope_write_kv, _make_fused, _FUSED_CASES, writes=_CACHES),
+    *attention_cases.SUITES,
 ]

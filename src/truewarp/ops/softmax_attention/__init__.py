@@ -13,8 +13,11 @@ from torch import Tensor
 
 from truewarp.ops.checks import FLOATS, INDICES, check_like, check_number, check_tensor, result_like
 from truewarp.ops.dispatch import Backward, Operator
+from truewarp.ops.kv_cache.formats import Cache, check_caches
 from truewarp.ops.softmax_attention import reference
 from truewarp.ops.softmax_attention.masks import SCHEMA, Masks, check_masks
+from truewarp.ops.softmax_attention.quantized import check_coding, coding
+from truewarp.ops.softmax_attention.quantized import reference as quantized_reference
 
 MAX_HEAD_SIZE = 256
 
@@ -52,6 +55,26 @@ _SHARED_PROMPT_ATTENTION = Operator(
 )
 
 
+def _on_decoded_pages(*arguments: Any) -> None:
+    *inputs, out, lse = arguments
+    if coding.split(arguments[:-2])[1].int8_products:
+        _QUANTIZED_ATTENTION._run_reference(*arguments)
+    else:
+        _ATTENTION.run(*quantized_reference.decode_used_pages(*inputs), out, lse)
+
+
+_QUANTIZED_ATTENTION = Operator(
+    "quantized_attention",
+    inputs="Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor kv_lengths, Tensor page_table, "
+    f"bool causal, float scale, SymInt max_seqlen_q, SymInt max_seqlen_k, {SCHEMA}, {coding.SCHEMA}",
+    outputs="Tensor out, Tensor? lse",
+    reference=quantized_reference.attention,
+    triton="truewarp.ops.softmax_attention.launch:quantized_attention",
+    cpu=_on_decoded_pages,
+    differentiable=False,
+)
+
+
 def _check_queries(q: Tensor, cu_seqlens_q: Tensor) -> int:
     """Return the number of requests."""
     check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
@@ -63,7 +86,7 @@ def _check_queries(q: Tensor, cu_seqlens_q: Tensor) -> int:
     return cu_seqlens_q.shape[0] - 1
 
 
-def _check_groups(name: str, keys: Tensor, q: Tensor) -> None:
+def _check_groups(name: str, keys: Cache, q: Tensor) -> None:
     if not keys.shape[-2] or not q.shape[1] or q.shape[1] % keys.shape[-2]:
         raise ValueError(f"{name} has {keys.shape[-2]} heads, which does not divide the {q.shape[1]} of q")
 
@@ -78,6 +101,7 @@ def _attend(
     max_seqlen_k: int | None,
     return_lse: bool,
     out: Tensor | None,
+    extra: tuple[Any, ...] = (),
 ) -> Any:
     q, k, v = tensors[:3]
     # A tile's largest score is found before scaling, which needs a scale that keeps their order.
@@ -95,7 +119,9 @@ def _attend(
     )
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse or trains else None
     outputs = (result_like(out, q, apart_from=tensors[:3]), lse)
-    outputs = operator((*tensors, bool(causal), scale, *hints, *masks), outputs, callers_out=out is not None)
+    outputs = operator(
+        (*tensors, bool(causal), scale, *hints, *masks, *extra), outputs, callers_out=out is not None
+    )
     return outputs if return_lse else outputs[0]
 
 
@@ -168,8 +194,8 @@ def attention(
 
 def paged_attention(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Cache,
+    v_cache: Cache,
     cu_seqlens_q: Tensor,
     kv_lengths: Tensor,
     page_table: Tensor,
@@ -181,6 +207,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     key_ranges: Tensor | None = None,
     parents: Tensor | None = None,
+    int8_products: str | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     return_lse: bool = False,
@@ -194,15 +221,25 @@ def paged_attention(
     and decode. A page id outside the cache is clamped into it, and a length to the table's width.
 
     Its gradients come from the reference, in quadratic memory. Train with `attention`.
+
+    Caches that are `Quantized`, as `write_kv` describes, give the bits of their dequantised copies, and no
+    gradients. On int8 ones, `int8_products="qk"` quantises each head of `q` and takes exact integer scores.
+    `"qk_pv"` also quantises the weights, in runs of 64 keys. On a CPU those two are outside the promise.
     """
     requests = _check_queries(q, cu_seqlens_q)
-    check_like("k_cache", k_cache, ("pages", "page_size", "heads", q.shape[2]), q)
-    check_like("v_cache", v_cache, k_cache.shape, q)
+    check_caches(k_cache, v_cache, ("pages", "page_size", "heads", q.shape[2]), q)
     _check_groups("k_cache", k_cache, q)
     if not k_cache.shape[0] or not k_cache.shape[1]:
         raise ValueError(f"k_cache has no slot: its shape is {list(k_cache.shape)}")
     check_tensor("kv_lengths", kv_lengths, (requests,), INDICES, q.device)
     check_tensor("page_table", page_table, (requests, "pages"), INDICES, q.device)
-    tensors = (q, k_cache, v_cache, cu_seqlens_q, kv_lengths, page_table)
+    coded = check_coding(q, k_cache, v_cache, sinks, int8_products)
+    k, v = (k_cache.values, v_cache.values) if coded else (k_cache, v_cache)
+    operator, tensors = (
+        _QUANTIZED_ATTENTION if coded else _ATTENTION,
+        (q, k, v, cu_seqlens_q, kv_lengths, page_table),
+    )
     masks = check_masks(q, causal, window, soft_cap, sinks, key_ranges, parents)
-    return _attend(_ATTENTION, tensors, causal, scale, masks, max_seqlen_q, max_seqlen_k, return_lse, out)
+    return _attend(
+        operator, tensors, causal, scale, masks, max_seqlen_q, max_seqlen_k, return_lse, out, coded or ()
+    )

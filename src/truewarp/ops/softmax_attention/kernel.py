@@ -20,6 +20,7 @@ The tokens before the first request, and those after the last, count as two more
 import triton
 import triton.language as tl
 
+from truewarp.ops.softmax_attention.quantized.kernel import absorb_codes, score_codes, to_int8
 from truewarp.ops.softmax_attention.ragged import (
     find_request,
     first_tile,
@@ -49,8 +50,8 @@ def _absorb_keys(
 
     Without `starts`, every range starts at 0. A `path` leads to the keys of one node of a tree.
     """
-    q, scale, cap_scale = scoring
-    k, v, k_strides, v_strides, pages, last_page = keys
+    q, scale, cap_scale, int8_q, int8_weights = scoring
+    k, v, k_strides, v_strides, pages, last_page, coding, kv_head = keys
     for first in range(start, stop, KEYS):
         position = first + tl.arange(0, KEYS)
         # Unused slots may hold NaN, which a weight of zero would not cancel, so they are never read.
@@ -65,8 +66,12 @@ def _absorb_keys(
         else:
             k_rows = k + key.to(tl.int64) * k_strides[1]
             v_rows = v + key.to(tl.int64) * v_strides[1]
-        k_tile = load_channels(k_rows, k_strides[3], stored, DIM, q.shape[1])
-        scores = tl.dot(q, k_tile.T, input_precision="ieee")
+        if coding[0] is None:
+            k_tile = load_channels(k_rows, k_strides[3], stored, DIM, q.shape[1])
+            scores = tl.dot(q, k_tile.T, input_precision="ieee")
+        else:
+            k_codes = (k_rows, k_strides[3], coding[0], coding[1], (page, slot, kv_head))
+            scores = score_codes(q, int8_q, k_codes, stored, DIM)
         if cap_scale is not None:
             scores = tanh(scores * cap_scale)
         if MASKED:
@@ -74,7 +79,11 @@ def _absorb_keys(
             if starts is not None:
                 seen &= position[None, :] >= starts[:, None]
             scores = tl.where(seen, scores, -float("inf"))
-        state = absorb(state, scores, load_channels(v_rows, v_strides[3], stored, DIM, q.shape[1]), scale)
+        if coding[0] is None:
+            state = absorb(state, scores, load_channels(v_rows, v_strides[3], stored, DIM, q.shape[1]), scale)
+        else:
+            v_codes = (v_rows, v_strides[3], coding[2], coding[3], (page, slot, kv_head))
+            state = absorb_codes(state, scores, scale, q, int8_weights, v_codes, stored, DIM)
     return state
 
 
@@ -105,10 +114,14 @@ def attention_kernel(
     q, k, v, cu_seqlens_q, key_extents, page_table, out, lse, partials, parts_used,
     q_strides, k_strides, v_strides, out_strides, table_stride,
     tokens, requests, key_capacity, last_page, parts, scale, window, cap_scale, sinks, key_ranges, parents,
+    coding, INT8_PRODUCTS: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """PAGE_SIZE is 0 for packed keys, which come as one long page. `partials` is None unless split."""
+    """PAGE_SIZE is 0 for packed keys, which come as one long page. `partials` is None unless split.
+
+    `coding` is four Nones unless `k` and `v` are the codes of a quantised cache.
+    """
     KV_HEADS: tl.constexpr = HEADS // GROUP
     # Late tiles see the most keys, so they start first.
     order = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -153,7 +166,11 @@ def attention_kernel(
     k += kv_head * k_strides[2] + tl.cast(first_key, tl.int64) * k_strides[1]
     v += kv_head * v_strides[2] + tl.cast(first_key, tl.int64) * v_strides[1]
     pages = page_table + request.to(tl.int64) * table_stride if PAGE_SIZE else key_extents
-    scoring, keys = (queries, scale, cap_scale), (k, v, k_strides, v_strides, pages, last_page)
+    scoring = (
+        queries, scale, cap_scale,
+        to_int8(queries) if INT8_PRODUCTS != "" else None, True if INT8_PRODUCTS == "qk_pv" else None,
+    )  # fmt: skip
+    keys = (k, v, k_strides, v_strides, pages, last_page, coding, kv_head)
     surplus = segment_count(key_count) - used
 
     for part in range(tl.program_id(1), used, tl.num_programs(1)):

@@ -1,4 +1,5 @@
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,6 +75,7 @@ def attention(
     _max_seqlen_q: int = 0,
     _max_seqlen_k: int = 0,
     *options: Any,
+    attend: Callable[..., tuple[Tensor, Tensor]] | None = None,
 ) -> tuple[Tensor, Tensor]:
     masks = Masks(*options)
     out = torch.zeros_like(q)
@@ -88,7 +90,7 @@ def attention(
             continue
         seen = _seen(slice(start, end), len(keys), causal, masks, q.device)
         if len(rows := seen.any(1).nonzero()[:, 0]):
-            out[start + rows], lse[start + rows] = _attend(
+            out[start + rows], lse[start + rows] = (attend or _attend)(
                 q[start + rows], keys, values, seen[rows], scale, masks
             )
     return out, lse

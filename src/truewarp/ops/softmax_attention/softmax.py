@@ -55,14 +55,21 @@ def _base(top):
 
 
 @triton.jit
-def absorb(state, scores, v, scale):
-    """Add a tile of keys. A row whose scores are all -inf keeps its state exactly."""
-    top, mass, values = state
+def weigh(state, scores, scale):
+    """Return the new top and mass, a tile's weights, and the factor by which the values so far shrink."""
+    top, mass, _ = state
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     base = _base(new_top)
     weights = tl.exp2(tl.fma(scores, scale, -base[:, None]))
     shrink = tl.exp2(top - base)
-    mass = tl.fma(mass, shrink, tl.sum(weights, 1))
+    return new_top, tl.fma(mass, shrink, tl.sum(weights, 1)), weights, shrink
+
+
+@triton.jit
+def absorb(state, scores, v, scale):
+    """Add a tile of keys. A row whose scores are all -inf keeps its state exactly."""
+    new_top, mass, weights, shrink = weigh(state, scores, scale)
+    values = state[2]
     if v.dtype == tl.float32:
         # As in the GEMM, one long chain of fp32 roundings would be too inexact.
         values = tl.fma(values, shrink[:, None], tl.dot(weights, v, input_precision="ieee"))

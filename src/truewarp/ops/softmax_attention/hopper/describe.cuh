@@ -82,7 +82,7 @@ inline Problem describe(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tenso
   }
   problem.by_group = Divisor(problem.group);
   problem.by_page_size = Divisor(problem.page_size);
-  map_cache(problem, k, v);
+  if (k.dtype() == q.dtype()) map_cache(problem, k, v);
   problem.causal = causal;
   problem.scale = scale;
   problem.lse = data_of<float>(lse);

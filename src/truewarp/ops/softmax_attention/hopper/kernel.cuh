@@ -41,13 +41,10 @@ __device__ __forceinline__ void prepare_block(const Problem& problem, Shared<S>&
   await_inputs();
 }
 
-// Another `Loader` may bring the keys and values, and for its sake `P` and `Memory` may extend their
-// defaults.
-template <typename T, typename S, typename Loader = TileLoader<S>, typename P = Problem,
-          typename Memory = Shared<S>>
-__global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__ P problem) {
+template <typename T, typename S>
+__global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(kTileAlignment) unsigned char memory[];
-  Memory& shared = *reinterpret_cast<Memory*>(memory);
+  Shared<S>& shared = *reinterpret_cast<Shared<S>*>(memory);
   prepare_block<S>(problem, shared);
 
   if (uniform(threadIdx.x / kWarpgroupSize) == 0) {
@@ -56,7 +53,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
     if (warp < kQueryWarps) {
       bring_queries<S>(problem, shared, warp);
     } else {
-      Loader(problem, shared, static_cast<Operand>(warp - kQueryWarps)).run();
+      TileLoader<S>(problem, shared, static_cast<Operand>(warp - kQueryWarps)).run();
     }
   } else {
     if (S::kWide) grow_registers<232>();
@@ -71,10 +68,9 @@ int blocks_for(Tensor q, const Problem& problem) {
   return std::min<int64_t>(row_tiles * problem.kv_heads * problem.parts, multiprocessors(q));
 }
 
-template <typename T, typename S, typename Loader = TileLoader<S>, typename P = Problem,
-          typename Memory = Shared<S>>
-void launch_shape(Tensor q, const P& problem) {
-  launch(attend<T, S, Loader, P, Memory>, q, blocks_for<S>(q, problem), S::kThreads, problem, sizeof(Memory));
+template <typename T, typename S>
+void launch_shape(Tensor q, const Problem& problem) {
+  launch(attend<T, S>, q, blocks_for<S>(q, problem), S::kThreads, problem, sizeof(Shared<S>));
 }
 
 template <typename T, bool kMasked = false>

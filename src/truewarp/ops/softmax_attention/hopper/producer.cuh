@@ -53,6 +53,26 @@ __device__ __forceinline__ void bring_queries(const Problem& problem, Shared<S>&
   }
 }
 
+// A warp that brings keys or values calls `load(work, tile, is_gathered)` on every tile of its block's items.
+template <typename S, typename Load>
+__device__ __forceinline__ void for_each_tile(Shared<S>& shared, Load load) {
+  // Asked for this many tiles before the end, the next item is ready in time, and not claimed too soon.
+  constexpr int kNoticeTiles = 3;
+  for (uint32_t count = 0;; ++count) {
+    shared.work_found.wait(count % 2);
+    const Work& work = shared.work[count % 2];
+    if (uniform(work.rows) == 0) return;
+    const int first = uniform(work.first_tile), end = uniform(work.end_tile);
+    const int first_gathered = uniform(work.first_gathered_tile);
+    if (first >= end) shared.work_wanted.arrive();
+#pragma unroll 1
+    for (int tile = first; tile < end; ++tile) {
+      load(work, tile, tile >= first_gathered);
+      if (tile == max(first, end - kNoticeTiles)) shared.work_wanted.arrive();
+    }
+  }
+}
+
 // Brings either the keys or the values, a tile at a time.
 template <typename S>
 class TileLoader {
@@ -65,22 +85,10 @@ class TileLoader {
         operand_(operand) {}
 
   __device__ void run() {
-    // Asked for this many tiles before the end, the next item is ready in time, and not claimed too soon.
-    constexpr int kNoticeTiles = 3;
-    for (uint32_t count = 0;; ++count) {
-      shared_.work_found.wait(count % 2);
-      const Work& work = shared_.work[count % 2];
-      if (uniform(work.rows) == 0) return;
-      const int first = uniform(work.first_tile), end = uniform(work.end_tile);
-      const int first_gathered = uniform(work.first_gathered_tile);
-      if (first >= end) shared_.work_wanted.arrive();
-#pragma unroll 1
-      for (int tile = first; tile < end; ++tile) {
-        tile < first_gathered ? copy_tile(work, tile) : gather_tile(work, tile);
-        cursor_.advance();
-        if (tile == max(first, end - kNoticeTiles)) shared_.work_wanted.arrive();
-      }
-    }
+    for_each_tile<S>(shared_, [&](const Work& work, int tile, bool is_gathered) {
+      is_gathered ? gather_tile(work, tile) : copy_tile(work, tile);
+      cursor_.advance();
+    });
   }
 
  private:
