@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from truewarp.bench import experts, masks, page, scaled, session, tables
+from truewarp.bench import experts, masks, page, quantized_cache, scaled, session, tables
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
 from truewarp.bench.workloads import (
@@ -20,6 +20,7 @@ from truewarp.bench.workloads import (
 
 _PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "Liger", "torch", ROLLOUT_PEER, TRAINING_PEER)
 _PEERS += (DETERMINISTIC_FLASH, UNSHARED)
+_PEERS += (quantized_cache.PEER,)
 _PEERS += (experts.PEER,)
 _PEERS += (masks.PEER,)
 _PEERS += (scaled.SCALED_MM, scaled.INT_MM)

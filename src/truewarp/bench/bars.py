@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts, latent, masks, quantizing, scaled
+from truewarp.bench import experts, latent, masks, quantized_cache, quantizing, scaled
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -167,6 +167,11 @@ def _attention_training_bars() -> Iterator[Bar]:
     yield Bar(work, "the unshared call", names(shared=True), _against(UNSHARED), each=2.0)
 
 
+def _quantized_cache_bar() -> Bar:
+    rows, peer = [each.name for each in quantized_cache.JUDGED], quantized_cache.PEER
+    return Bar("8-bit KV decode, 64x4096, int8 and FP8", peer, rows, _against(peer), each=1.6, aim=1.9)
+
+
 def _quantizing_bar() -> Bar:
     large = [each for each in quantizing.workloads() if each.parameters["rows"] == quantizing.MANY_ROWS]
     rows = [each.name for each in large if each.operator != "dequantize"]
@@ -243,6 +248,7 @@ def bars() -> list[Bar]:
         *_loss_bars(),
         *_training_step_bars(),
         *_attention_training_bars(),
+        _quantized_cache_bar(),
         _quantizing_bar(),
         _latent_bar(),
         *_moe_bars(),

@@ -18,6 +18,7 @@ from truewarp.bench import (
     masks,
     operators,
     processes,
+    quantized_cache,
     quantizing,
     rollouts,
     routing,
@@ -94,6 +95,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(experts.GROUP, each.shape, functools.partial(experts.measure, each, device))
             for each in experts.layers()
+        ]
+        jobs += [
+            Job(quantized_cache.GROUP, each.shape, functools.partial(quantized_cache.measure, each, device))
+            for each in quantized_cache.works()
         ]
         jobs += [
             Job(scaled.GROUP, each.shape, functools.partial(scaled.measure, each, device))
