@@ -154,3 +154,10 @@ def test_quantize_says_what_it_chose_and_passes_the_check(generate):
     status, _, err = generate("--prompt", "hi", "--quantize", "int5")
     assert status != 0
     assert "quantize must be one of" in err
+
+
+def test_kv_dtype_changes_the_log_probs_and_passes_the_check(generate):
+    flags = ("--prompt", "hi", "--max-tokens", "8", "--json", "--check")
+    status, out, _ = generate(*flags, "--kv-dtype", "fp8")
+    assert status == 0
+    assert json.loads(out)["logprobs"] != json.loads(generate(*flags)[1])["logprobs"]

@@ -324,6 +324,7 @@ def train_one_rank(folder, results):
         ({"generation_kwargs": {"num_beams": 2}}, "does not support generation_kwargs"),
         ({"options": {"tools": [mean_token]}}, "does not support tools"),
         ({"options": {"rollout_func": mean_token}}, "does not support rollout_func"),
+        ({"options": {"engine_options": {"kv_dtype": "int8"}}}, "does not support kv_dtype"),
         ({"fsdp": True}, "does not support fsdp"),
         ({"model": tiny_decoder()}, "takes a checkpoint's name or a transformers model: Decoder is not"),
         ({"top_p": 1.5}, "top_p must be above 0 and at most 1"),

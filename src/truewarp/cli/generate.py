@@ -49,6 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="round the weights to int8, fp8, int4, int2, uint8, nvfp4 or mxfp4, or the activations too with "
         "w8a8-int8 or w8a8-fp8; int4:32 also sets the group size",
     )
+    add(
+        "--kv-dtype",
+        choices=("int8", "fp8", "uint4"),
+        help="quantise the KV cache (default: the model's dtype)",
+    )
     add("--check", action="store_true", help="fail if any log-prob differs from the training forward's")
     add("--json", action="store_true", help="print one JSON object for each prompt")
 
@@ -74,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = load_model(arguments.model, device=arguments.device, quantize=arguments.quantize)
     if isinstance(model, QuantizedDecoder):
         print(f"quantised: {model.quantization}", file=sys.stderr)
-    engine = Engine(model, max_batch=min(arguments.max_batch, len(prompts)))
+    engine = Engine(model, kv_dtype=arguments.kv_dtype, max_batch=min(arguments.max_batch, len(prompts)))
     tokens = [_encode(engine, prompt, place, sampling, arguments.raw) for place, prompt in prompts]
     if arguments.temperature is None and (sampling.seed, sampling.top_k, sampling.top_p) != (None, 0, 1):
         print("decoding is greedy: --seed, --top-k and --top-p need a --temperature above 0", file=sys.stderr)
@@ -95,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     mismatches = 0
     if arguments.check:
-        mismatches = count_mismatches(model, completions, sampling.temperature)
+        mismatches = count_mismatches(model, completions, sampling.temperature, arguments.kv_dtype)
         print(f"{mismatches} of {total} log-probs differ from the training forward", file=sys.stderr)
     for (place, _), completion in zip(prompts, completions, strict=True):
         if completion.finish_reason == "error":

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from truewarp import ops
 from truewarp.errors import InputError
 from truewarp.models.config import DecoderConfig
-from truewarp.models.inputs import check_temperature, is_list, token_list
+from truewarp.models.inputs import check_kv_dtype, check_temperature, is_list, token_list
+from truewarp.ops.kv_cache.round_trip import round_trip
 
 # (layer, q, k, v) -> attention output. q and k are as projected, because a rollout norms and rotates them
 # in the kernel that writes its cache. That, and where keys come from, is all that a caller decides.
@@ -185,13 +186,19 @@ class Decoder(nn.Module):
         return ops.linear_logprobs(hidden, self._head, targets, temperature=temperatures)
 
     def logprobs(
-        self, sequences: Sequence[Any], *, temperature: float | Sequence[float] | Tensor = 1.0
+        self,
+        sequences: Sequence[Any],
+        *,
+        temperature: float | Sequence[float] | Tensor = 1.0,
+        kv_dtype: str | None = None,
     ) -> list[Tensor]:
         """Return, for each token list, the fp32 log-probs [len - 1] of each token given those before it.
 
         This is the training forward: differentiable, all sequences packed together, and no KV cache.
         `temperature` is one value or one per sequence, and 0 counts as 1, as it does for greedy rollouts.
+        `kv_dtype` rounds keys and values as that of an `Engine` does. Gradients pass straight through it.
         """
+        check_kv_dtype(kv_dtype, self.config)
         if not isinstance(sequences, Iterable):
             raise InputError(f"sequences must be a list of token lists, not {type(sequences).__name__}")
         if hasattr(temperature, "tolist"):
@@ -213,6 +220,8 @@ class Decoder(nn.Module):
             if layer.qk_norms:
                 q, k = ops.rms_norm((q, k), layer.qk_norms, self.config.norm_eps)
             q, k = ops.rope(q, k, positions, self.cos_sin)
+            if kv_dtype:
+                k, v = round_trip(k, v, kv_dtype)
             return ops.attention(
                 q, k, v, bounds, bounds, window=layer.window, max_seqlen_q=longest, max_seqlen_k=longest
             )

@@ -1,4 +1,4 @@
-"""Checks on the token lists and temperatures that both the model and the engine accept."""
+"""Checks on the token lists and settings that both the model and the engine accept."""
 
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -6,6 +6,7 @@ from typing import Any
 
 from truewarp.errors import InputError
 from truewarp.models.config import DecoderConfig
+from truewarp.ops.kv_cache.formats import CODES, head_size_unit
 
 # Far outside this range, dividing fp32 logits by the temperature overflows or leaves nothing of them.
 _COLDEST, _HOTTEST = 1e-6, 1e6
@@ -52,3 +53,14 @@ def token_list(tokens: Any, config: DecoderConfig, name: str) -> list[int]:
                 f"but token ids are integers from 0 to {config.vocab_size - 1}"
             )
     return [int(token) for token in tokens]
+
+
+def check_kv_dtype(kv_dtype: object, config: DecoderConfig) -> None:
+    if kv_dtype is None:
+        return
+    if not isinstance(kv_dtype, str) or kv_dtype not in CODES:
+        raise InputError(f"kv_dtype must be None or one of {', '.join(CODES)}, not {kv_dtype!r}")
+    if config.head_dim % (unit := head_size_unit(kv_dtype)):
+        raise InputError(
+            f"kv_dtype {kv_dtype} needs a head size that is a multiple of {unit}, not {config.head_dim}"
+        )

@@ -12,12 +12,15 @@ _TOKENS_PER_FORWARD = 2**15
 
 
 @torch.no_grad()
-def count_mismatches(model: Decoder, completions: Sequence[Completion], temperature: float = 1.0) -> int:
+def count_mismatches(
+    model: Decoder, completions: Sequence[Completion], temperature: float = 1.0, kv_dtype: str | None = None
+) -> int:
     """Count the completions' log-probs whose bits differ from those of `model.logprobs`."""
     mismatches = 0
     for group in _groups(completions):
         sequences = [completion.prompt_tokens + completion.tokens for completion in group]
-        for completion, scores in zip(group, model.logprobs(sequences, temperature=temperature), strict=True):
+        scored = model.logprobs(sequences, temperature=temperature, kv_dtype=kv_dtype)
+        for completion, scores in zip(group, scored, strict=True):
             trained = scores[len(completion.prompt_tokens) - 1 :].cpu()
             sampled = torch.tensor(completion.logprobs, dtype=torch.float32, device="cpu")
             mismatches += int((trained.view(torch.int32) != sampled.view(torch.int32)).sum())

@@ -11,7 +11,7 @@ from torch import nn
 
 from truewarp.errors import InputError
 from truewarp.models.adapter import as_decoder
-from truewarp.models.inputs import is_list
+from truewarp.models.inputs import check_kv_dtype, is_list
 from truewarp.models.text import Prompt, encode
 from truewarp.ops.checks import FLOATS
 from truewarp.ops.devices import choose_device
@@ -32,11 +32,12 @@ class Engine:
     """Generates with continuous batching over a paged KV cache. Use it from one thread at a time.
 
     The engine reads the model's own tensors, so the next request sees an optimiser's step. No argument
-    besides `model` and `tokenizer` changes a token or a log-prob.
+    besides `model`, `tokenizer` and `kv_dtype` changes a token or a log-prob.
 
     Args:
         model: A model from `load_model`, or a transformers model after `patch`.
         tokenizer: For a transformers model. By default, the one stored with its checkpoint, if any.
+        kv_dtype: Quantise the KV cache to "int8", "fp8" or "uint4". Give `model.logprobs` the same.
         max_batch: The most completions that advance in one step.
         page_size: Tokens in a page of the KV cache.
         pages: Pages in the cache. By default, what fits in a third of the device's free memory.
@@ -49,6 +50,7 @@ class Engine:
         model: nn.Module,
         *,
         tokenizer: Any = None,
+        kv_dtype: str | None = None,
         max_batch: int = 256,
         page_size: int = 16,
         pages: int | None = None,
@@ -61,10 +63,11 @@ class Engine:
             raise InputError(f"the model's dtype must be bfloat16, float16 or float32, not {model.dtype}")
         if not isinstance(graphs, bool):
             raise InputError(f"graphs must be True or False, not {graphs!r}")
+        check_kv_dtype(kv_dtype, model.config)
         max_batch = check_integer("max_batch", max_batch, 1, 2**16)
         page_size = check_integer("page_size", page_size, 1, 2**16)
         if pages is None:
-            pages = default_pages(model, page_size, max_batch)
+            pages = default_pages(model, page_size, max_batch, kv_dtype)
         if prefill_chunk is None:
             prefill_chunk = _DEFAULT_PREFILL_CHUNK[model.device.type]
         pages = check_integer("pages", pages, 1)
@@ -73,6 +76,7 @@ class Engine:
         self.model = model
         self._runner = Runner(
             model,
+            kv_dtype=kv_dtype,
             pages=pages,
             page_size=page_size,
             max_batch=max_batch,

@@ -9,6 +9,7 @@ from torch import Tensor
 from truewarp import ops
 from truewarp.errors import InputError
 from truewarp.models.decoder import Decoder, Layer
+from truewarp.ops.kv_cache.formats import Cache
 from truewarp.rollout.batch import Batch, PageTable, Shape
 from truewarp.rollout.draws import Draws, Step
 from truewarp.rollout.graphs import Graphs, graph_shapes, padded
@@ -20,14 +21,22 @@ class Runner:
     """Owns the KV cache, the steps' buffers and the graphs. The weights are the model's own."""
 
     cache: Tensor
-    _layer_caches: list[tuple[Tensor, Tensor]]
+    _layer_caches: list[tuple[Cache, Cache]]
 
     def __init__(
-        self, model: Decoder, *, pages: int, page_size: int, max_batch: int, prefill_chunk: int, graphs: bool
+        self,
+        model: Decoder,
+        *,
+        kv_dtype: str | None,
+        pages: int,
+        page_size: int,
+        max_batch: int,
+        prefill_chunk: int,
+        graphs: bool,
     ) -> None:
         self._model, self._max_batch = model, max_batch
         self._device = device = model.device
-        self._dtype = model.dtype
+        self._dtype, self._kv_dtype = model.dtype, kv_dtype
         table_pages = min(pages, pages_for(model.config.context_length, page_size))
         max_tokens = min(prefill_chunk + max_batch, min(pages, max_batch * table_pages) * page_size)
         self._graph_shapes = [shapes for shapes in graph_shapes(max_tokens, max_batch) if shapes]
@@ -86,8 +95,9 @@ class Runner:
             torch.cuda.empty_cache()
 
     def _allocate_cache(self) -> None:
-        self.cache = allocate_cache(self._model, self._pages, self._page_size)
-        self._layer_caches = [(keys, values) for keys, values in self.cache]
+        self.cache, self._layer_caches = allocate_cache(
+            self._model, self._pages, self._page_size, self._kv_dtype
+        )
 
     def _run_on_padding(self, shapes: Iterable[Shape]) -> None:
         if self.graphs:

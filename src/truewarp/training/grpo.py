@@ -56,6 +56,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         **options: Any,
     ) -> None:
         _refuse_unsupported(model, args, options)
+        if (engine_options or {}).get("kv_dtype") is not None:
+            raise InputError(
+                "GRPOTrainer does not support kv_dtype: its forward does not round keys and values"
+            )
         super().__init__(model, reward_funcs, args, **options)
         # `accelerate launch` turns these on without the config.
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
