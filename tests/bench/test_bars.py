@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from truewarp.bench import experts, masks, page, quantized_cache, scaled, session, tables
+from truewarp.bench import experts, linear_attention, masks, page, quantized_cache, scaled, session, tables
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
 from truewarp.bench.workloads import (
@@ -22,6 +22,7 @@ _PEERS = ("cuBLAS", "cuDNN", "FlashInfer", "Liger", "torch", ROLLOUT_PEER, TRAIN
 _PEERS += (DETERMINISTIC_FLASH, UNSHARED)
 _PEERS += (quantized_cache.PEER,)
 _PEERS += (experts.PEER,)
+_PEERS += (linear_attention.PEER,)
 _PEERS += (masks.PEER,)
 _PEERS += (scaled.SCALED_MM, scaled.INT_MM)
 

@@ -7,6 +7,7 @@ from truewarp import ops
 from truewarp.ops.verification.gradients import floats_of
 from truewarp.ops.verification.invariance import difference
 from truewarp.ops.verification.suite import Draw
+from truewarp.ops.verification.views import tensors_in
 
 differentiable = pytest.mark.trials(where=lambda trial: trial.suite.differentiable and not trial.suite.writes)
 
@@ -115,4 +116,7 @@ def test_make_fx_records_the_operator(typical):
     fresh = call.fresh()
     graph = make_fx(lambda: fresh.invoke())()
     assert any("truewarp" in str(node.target) for node in graph.graph.nodes)
+    for name in typical.suite.writes:  # Tracing has already advanced any state.
+        for target, before in zip(tensors_in(fresh[name]), tensors_in(call[name]), strict=True):
+            target.copy_(before)
     assert difference(graph(), expected) is None

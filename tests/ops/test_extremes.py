@@ -103,7 +103,7 @@ def test_merging_empty_segments_gives_zero(device):
     assert out[1].isfinite().all()
 
 
-@pytest.mark.trials(where=lambda trial: "attention" in trial.suite.name)
+@pytest.mark.trials(where=lambda trial: "attention" in trial.suite.name and not trial.suite.writes)
 def test_nan_in_one_request_reaches_no_other(typical):
     call = typical.call()
     expected, (start, end) = call(), call["cu_seqlens_q"][1:3].tolist()

@@ -27,7 +27,8 @@ def run_triton(*arguments):
 
 
 @pytest.mark.parametrize(
-    "operator", ["linear", "scaled_linear", "attention", "paged_attention", "quantized_attention"]
+    "operator",
+    ["linear", "scaled_linear", "attention", "paged_attention", "quantized_attention", "gated_delta_rule"],
 )
 def test_triton_kernels_are_accurate_in_the_interpreter(operator):
     outcomes = run_triton("interpret", operator)

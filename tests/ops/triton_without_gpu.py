@@ -63,6 +63,7 @@ def interpret(operator):
     for trial in trials.trials("cpu"):
         # The interpreter miscomputes bf16.
         wanted = trial.dtype == torch.float16 or (trial.dtype == torch.float32 and trial.case.typical)
+        wanted &= trial.case.parameters.get("form") != "recurrent"  # That kernel is CUDA C++.
         if trial.suite.name == operator and trial.case.small and wanted:
             call = trial.call(**shortened(trial))
             outputs = zip(call(), accuracy.plain(call), accuracy.exact(call), strict=True)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts, latent, masks, quantized_cache, quantizing, scaled
+from truewarp.bench import experts, latent, linear_attention, masks, quantized_cache, quantizing, scaled
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -215,6 +215,14 @@ def _mask_bars() -> Iterator[Bar]:
         )
 
 
+def _linear_attention_bars() -> Iterator[Bar]:
+    peer, every = linear_attention.PEER, list(linear_attention.workloads())
+    forms = {"chunked": "chunked, 8,192 tokens", "recurrent": "one token, batch 1 to 256"}
+    for operator, (form, work) in itertools.product(linear_attention.OPERATORS, forms.items()):
+        rows = [each.name for each in every if (each.operator, each.parameters["form"]) == (operator, form)]
+        yield Bar(f"{operator}, {work}", peer, rows, _against(peer), each=1.0, aim=1.5)
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -254,6 +262,7 @@ def bars() -> list[Bar]:
         *_moe_bars(),
         *_scaled_bars(),
         *_mask_bars(),
+        *_linear_attention_bars(),
         *_host_bars(),
         *_engine_bars(),
     ]

@@ -14,6 +14,7 @@ from truewarp.bench import (
     experts,
     generation,
     latent,
+    linear_attention,
     losses,
     masks,
     operators,
@@ -116,6 +117,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
             Job(masks.GROUP, each.shape, functools.partial(masks.measure, each, device))
             for each in masks.works()
         ]
+        jobs += [
+            Job(each.operator, each.shape, functools.partial(linear_attention.measure, each, device))
+            for each in linear_attention.workloads()
+        ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
         loads = sorted(
@@ -144,7 +149,7 @@ def begin_run(device: torch.device) -> Run:
     del software["device"]
     if device.type == "cuda":
         software |= {"cuDNN": str(torch.backends.cudnn.version())} | machine.versions(
-            "flashinfer-python", "liger-kernel"
+            "flashinfer-python", "liger-kernel", "fla-core"
         )
     return Run(datetime.date.today().isoformat(), software, timing.measure_ceilings(device), [])
 

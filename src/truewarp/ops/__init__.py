@@ -14,6 +14,7 @@ from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.grouped_gemm.layer import moe
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.latent import latent_attention, write_latent
+from truewarp.ops.linear_attention import gated_delta_rule, lightning_attention
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
 from truewarp.ops.normalization import add_rms_norm, rms_norm
@@ -38,10 +39,12 @@ __all__ = [
     "embedding",
     "gated_activation",
     "gated_activation_quantize",
+    "gated_delta_rule",
     "gated_linear",
     "gelu",
     "grouped_linear",
     "latent_attention",
+    "lightning_attention",
     "linear",
     "linear_logprobs",
     "moe",

@@ -63,13 +63,11 @@ def check_shape(name: str, sizes: torch.Size, shape: Shape) -> None:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
 
 
-def refuse_gradients(**arguments: Any) -> None:
+def refuse_gradients(family: str = "quantised operators", /, **arguments: Any) -> None:
     """For an operator without a backward, whose result would otherwise cut the graph unnoticed."""
     for name, value in arguments.items():
         if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires grad, but quantised operators have no backward; use torch.no_grad()"
-            )
+            raise ValueError(f"{name} requires grad, but {family} have no backward; use torch.no_grad()")
 
 
 def check_like(name: str, value: Any, shape: Shape, like: Tensor) -> None:
