@@ -3,7 +3,17 @@ import dataclasses
 import pytest
 import torch
 
-from truewarp.bench import experts, linear_attention, masks, page, quantized_cache, scaled, session, tables
+from truewarp.bench import (
+    experts,
+    linear_attention,
+    masks,
+    page,
+    quantized_cache,
+    scaled,
+    selection,
+    session,
+    tables,
+)
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
 from truewarp.bench.workloads import (
@@ -23,6 +33,7 @@ _PEERS += (DETERMINISTIC_FLASH, UNSHARED)
 _PEERS += (quantized_cache.PEER,)
 _PEERS += (experts.PEER,)
 _PEERS += (linear_attention.PEER,)
+_PEERS += selection.TOP_K_PEERS
 _PEERS += (masks.PEER,)
 _PEERS += (scaled.SCALED_MM, scaled.INT_MM)
 
@@ -47,6 +58,8 @@ def rows():
             "mismatches": 0,
             "peer_distance": 0.02,
         }
+    for each in selection.JUDGED_DECODES:
+        found[each.name].peers = {selection.DENSE: 9.0}
     for each in loss_workloads("cuda"):
         found[f"with_backward {each.name}"].facts = {"extra_bytes": 2**28}
     found[f"training {TRAINING.shape}"].facts = {

@@ -6,7 +6,16 @@ import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from truewarp.bench import experts, latent, linear_attention, masks, quantized_cache, quantizing, scaled
+from truewarp.bench import (
+    experts,
+    latent,
+    linear_attention,
+    masks,
+    quantized_cache,
+    quantizing,
+    scaled,
+    selection,
+)
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
     ATTENTION_TRAINING,
@@ -184,6 +193,16 @@ def _latent_bar() -> Bar:
     return Bar(work, latent.PEER, rows, _against(latent.PEER), mean=0.9, aim=1.1)
 
 
+def _selection_bars() -> Iterator[Bar]:
+    rows, dense = [each.name for each in selection.JUDGED_DECODES], selection.DENSE
+    work = "sparse attention, 2,048 of 64k keys, decode at batch 16"
+    yield Bar(work, dense, rows, _against(dense), each=8.0, aim=20.0)
+    rows, peer = [each.name for each in selection.JUDGED_TOP_K], "torch.topk, sorted or not"
+    yield Bar(
+        "top_k, 2,048 of 128k, 64 rows", peer, rows, _against(*selection.TOP_K_PEERS), each=2.0, aim=5.0
+    )
+
+
 def _moe_bars() -> Iterator[Bar]:
     peer = f"{experts.PEER} with compiled routing"
     for first, last, bar in ((1, 64, 1.2), (65, 8192, 1.0)):
@@ -259,6 +278,7 @@ def bars() -> list[Bar]:
         _quantized_cache_bar(),
         _quantizing_bar(),
         _latent_bar(),
+        *_selection_bars(),
         *_moe_bars(),
         *_scaled_bars(),
         *_mask_bars(),

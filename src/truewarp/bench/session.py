@@ -24,6 +24,7 @@ from truewarp.bench import (
     rollouts,
     routing,
     scaled,
+    selection,
     sparse_and_dp4a,
     startup,
     timing,
@@ -88,6 +89,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.operator, each.shape, functools.partial(routing.measure, each, device))
             for each in routing.workloads()
+        ]
+        jobs += [
+            Job(each.operator, each.shape, functools.partial(selection.measure, each, device))
+            for each in selection.workloads()
         ]
         jobs += [
             Job(each.operator, each.shape, functools.partial(latent.measure, each, device))

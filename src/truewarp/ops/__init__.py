@@ -14,6 +14,7 @@ from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.grouped_gemm.layer import moe
 from truewarp.ops.kv_cache import rope_write_kv, write_kv
 from truewarp.ops.latent import latent_attention, write_latent
+from truewarp.ops.latent.rope_write import rope_write_latent
 from truewarp.ops.linear_attention import gated_delta_rule, lightning_attention
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
@@ -28,6 +29,7 @@ from truewarp.ops.quantization import (
 from truewarp.ops.rotary import rope, rope_table
 from truewarp.ops.routing import combine, permute, route
 from truewarp.ops.sampling import sample
+from truewarp.ops.selection import sparse_attention, top_k
 from truewarp.ops.softmax_attention import attention, paged_attention
 
 __all__ = [
@@ -56,9 +58,12 @@ __all__ = [
     "rope",
     "rope_table",
     "rope_write_kv",
+    "rope_write_latent",
     "route",
     "sample",
+    "sparse_attention",
     "token_logprobs",
+    "top_k",
     "write_kv",
     "write_latent",
 ]

@@ -15,6 +15,7 @@ from truewarp.ops.dispatch import use_reference
 from truewarp.ops.latent import latent_attention, reference, write_latent
 from truewarp.ops.latent.reference import CACHE_WIDTH, LATENT_WIDTH, ROTARY_WIDTH
 from truewarp.ops.latent.reference import products as _products_in_fp32
+from truewarp.ops.latent.rope_write_cases import SUITE as _ROPE_WRITE
 from truewarp.ops.quantization import dequantize, quantize
 from truewarp.ops.verification.invariance import in_any_layout, select
 from truewarp.ops.verification.suite import BF16, FP16, Arguments, Call, Case, Comparisons, Draw, Suite
@@ -246,4 +247,5 @@ SUITES = [
         _SUITE, cases=_QUANTIZED_CASES, label="quantized_latent_attention", differentiable=False
     ),
     Suite(write_latent, _make_write, _WRITE_CASES, writes=("cache",)),
+    _ROPE_WRITE,
 ]
