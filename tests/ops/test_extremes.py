@@ -104,6 +104,7 @@ def test_merging_empty_segments_gives_zero(device):
 
 
 @pytest.mark.trials(where=lambda trial: "attention" in trial.suite.name and not trial.suite.writes)
+@pytest.mark.trials(where=lambda trial: trial.suite.name != "merge_attention")  # It has no requests.
 def test_nan_in_one_request_reaches_no_other(typical):
     call = typical.call()
     expected, (start, end) = call(), call["cu_seqlens_q"][1:3].tolist()

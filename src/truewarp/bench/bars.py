@@ -13,6 +13,7 @@ from truewarp.bench import (
     masks,
     quantized_cache,
     quantizing,
+    rowwise,
     scaled,
     selection,
 )
@@ -203,6 +204,11 @@ def _selection_bars() -> Iterator[Bar]:
     )
 
 
+def _rowwise_bar() -> Bar:
+    work = "merge_attention, causal_conv1d, gated_rms_norm and modulate, large"
+    return _share_bar(work, "copy bandwidth", [each.name for each in rowwise.large()], 0.8, aim=0.95)
+
+
 def _moe_bars() -> Iterator[Bar]:
     peer = f"{experts.PEER} with compiled routing"
     for first, last, bar in ((1, 64, 1.2), (65, 8192, 1.0)):
@@ -280,6 +286,7 @@ def bars() -> list[Bar]:
         _latent_bar(),
         *_selection_bars(),
         *_moe_bars(),
+        _rowwise_bar(),
         *_scaled_bars(),
         *_mask_bars(),
         *_linear_attention_bars(),

@@ -23,6 +23,7 @@ from truewarp.bench import (
     quantizing,
     rollouts,
     routing,
+    rowwise,
     scaled,
     selection,
     sparse_and_dp4a,
@@ -113,6 +114,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.operator, each.shape, functools.partial(quantizing.measure, each, device))
             for each in quantizing.workloads()
+        ]
+        jobs += [
+            Job(each.operator, each.shape, functools.partial(rowwise.measure, each, device))
+            for each in rowwise.workloads()
         ]
         jobs += [
             Job(each.group, each.shape, functools.partial(sparse_and_dp4a.measure, each, device))

@@ -9,6 +9,8 @@ from truewarp.ops import scaled_gemm as scaled_gemm
 from truewarp.ops import sparse_gemm as sparse_gemm
 from truewarp.ops import weight_only  # noqa: F401  It enters its formats and products.
 from truewarp.ops.activation import gated_activation, gelu
+from truewarp.ops.convolution import causal_conv1d
+from truewarp.ops.gating import gated_rms_norm, modulate
 from truewarp.ops.gemm import gated_linear, linear
 from truewarp.ops.grouped_gemm import grouped_linear
 from truewarp.ops.grouped_gemm.layer import moe
@@ -18,6 +20,7 @@ from truewarp.ops.latent.rope_write import rope_write_latent
 from truewarp.ops.linear_attention import gated_delta_rule, lightning_attention
 from truewarp.ops.logprobs import linear_logprobs, token_logprobs
 from truewarp.ops.lookup import embedding
+from truewarp.ops.merging import merge_attention
 from truewarp.ops.normalization import add_rms_norm, rms_norm
 from truewarp.ops.quantization import (
     Quantized,
@@ -36,6 +39,7 @@ __all__ = [
     "Quantized",
     "add_rms_norm",
     "attention",
+    "causal_conv1d",
     "combine",
     "dequantize",
     "embedding",
@@ -43,12 +47,15 @@ __all__ = [
     "gated_activation_quantize",
     "gated_delta_rule",
     "gated_linear",
+    "gated_rms_norm",
     "gelu",
     "grouped_linear",
     "latent_attention",
     "lightning_attention",
     "linear",
     "linear_logprobs",
+    "merge_attention",
+    "modulate",
     "moe",
     "paged_attention",
     "permute",
