@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 
 def works() -> list[Work]:
-    return [Work(mask, tokens) for tokens in (4096, 8192, 16384) for mask in (WINDOW, DOCUMENTS, PREFIX)]
+    return [Work(mask, tokens) for tokens in (4096, 16384) for mask in (WINDOW, DOCUMENTS, PREFIX)]
 
 
 def _ranges(work: Work, device: torch.device) -> tuple[Tensor, Tensor]:

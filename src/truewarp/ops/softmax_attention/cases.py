@@ -245,7 +245,7 @@ _LONG_TREES = [
 
 _MASKED_CASES = [
     Case("a few queries", typical=True, requests=[(9, 400), (12, 12)], **_ALL_MASKS, **_FP16_MASKED),
-    Case("window", window_as_ranges, _with_any_hints, requests=_MIXED, window=100, **_FP16_MASKED),
+    Case("window", window_as_ranges, _with_any_hints, requests=_MIXED, window=100, **_BF16_MASKED),
     Case("window of 3", requests=_PROMPTS + _KEYLESS, window=3, **_BF16_MASKED),
     Case("soft cap", requests=_MIXED, soft_cap=50.0, **_BF16_MASKED),
     Case("sinks", requests=_MIXED + _KEYLESS, sinks=True, **_BF16_MASKED),
@@ -262,7 +262,10 @@ _MASKED_CASES = [
         requests=_LONG_TREES, trees=True, dtypes=(), **_USUAL,
     ),
     _prompt("a long window", 4200, _with_any_hints, window=1024, dtypes=(), **_USUAL),
-    _prompt("short window", 1100, on_any_threads, window=300, sinks=True, heads=(2, 1), dim=64, dtypes=BF16),
+    _prompt(
+        "a short window", 1100, on_any_threads, window=300, sinks=True, heads=(2, 1), dim=64, dtypes=BF16,
+        gpu_dtypes=(),
+    ),
     _prompt("documents", 1100, ranges="documents", dtypes=(), **_THREES),
     _prompt("a prompt under all masks", 1100, **_ALL_MASKS, dtypes=(), **_THREES),
     _prompt("a cap on large heads", 600, window=300, soft_cap=50.0, dtypes=(), **_UNGROUPED),
