@@ -13,6 +13,7 @@ from truewarp.bench import (
     selection,
     session,
     tables,
+    weight_only,
 )
 from truewarp.bench.bars import bars
 from truewarp.bench.results import Ceilings, Results, Row, Run
@@ -36,6 +37,7 @@ _PEERS += (linear_attention.PEER,)
 _PEERS += selection.TOP_K_PEERS
 _PEERS += (masks.PEER,)
 _PEERS += (scaled.SCALED_MM, scaled.INT_MM)
+_PEERS += (weight_only.BF16, weight_only.INT4)
 
 
 @pytest.fixture

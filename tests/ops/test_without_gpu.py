@@ -72,13 +72,13 @@ def test_cuda_kernels_compile_and_export_their_operators():
     assert not hasattr(library, "hopper_attention")
 
 
-# Where scales are applied between them, a group has as few as two products.
+# Where scales are applied between them, or registers are short, a group has as few as two products.
 @pytest.mark.parametrize(
     ("module", "families", "group"),
     [
         ("_cuda", {"attend", "linear"}, 4),
         ("_cuda_experts", {"grouped_linear"}, 4),
-        ("_cuda_gguf", {"weight_only"}, 4),
+        ("_cuda_gguf", {"weight_only"}, 2),
         ("_cuda_quantized", {"scaled_gemm", "sparse_gemm", "weight_only"}, 2),
     ],
 )

@@ -16,6 +16,7 @@ from truewarp.bench import (
     rowwise,
     scaled,
     selection,
+    weight_only,
 )
 from truewarp.bench.results import Row
 from truewarp.bench.workloads import (
@@ -248,6 +249,14 @@ def _linear_attention_bars() -> Iterator[Bar]:
         yield Bar(f"{operator}, {work}", peer, rows, _against(peer), each=1.0, aim=1.5)
 
 
+def _weight_only_bars() -> Iterator[Bar]:
+    for weights in weight_only.JUDGED:
+        rows = [each.name for each in weight_only.works() if each.is_judged and each.weights == weights]
+        work = f"{weights.name} linear, 1 to 16 rows, Qwen3-8B's FFN"
+        yield Bar(work, weight_only.BF16, rows, _against(weight_only.BF16), each=2.2, aim=3.5)
+        yield Bar(work, weight_only.INT4, rows, _against(weight_only.INT4), each=1.0)
+
+
 def _host_bars() -> Iterator[Bar]:
     for operator, peer, bar in (("rms_norm", "FlashInfer", 1.0), ("linear", "torch", 0.8)):
         rows = [f"host_time {each.name}" for each in eager_workloads() if each.operator == operator]
@@ -290,6 +299,7 @@ def bars() -> list[Bar]:
         *_scaled_bars(),
         *_mask_bars(),
         *_linear_attention_bars(),
+        *_weight_only_bars(),
         *_host_bars(),
         *_engine_bars(),
     ]

@@ -30,6 +30,7 @@ from truewarp.bench import (
     startup,
     timing,
     training,
+    weight_only,
 )
 from truewarp.bench.peers import from_flashinfer
 from truewarp.bench.results import ON_HOST, Ceilings, Results, Row, Run
@@ -130,6 +131,10 @@ def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None)
         jobs += [
             Job(each.operator, each.shape, functools.partial(linear_attention.measure, each, device))
             for each in linear_attention.workloads()
+        ]
+        jobs += [
+            Job(weight_only.GROUP, each.shape, functools.partial(weight_only.measure, each, device))
+            for each in weight_only.works()
         ]
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.

@@ -56,7 +56,7 @@ def linear(
     fused or split along N. `out_dtype=torch.float32`, or an fp32 `out`, keeps the unrounded sum.
 
     A `Quantized` weight is never expanded in memory, and has no backward. With a `Quantized` x as well,
-    the product is taken in 8 bits.
+    the product is taken in 8 bits if the weight has 8.
     """
     if bias is out is out_dtype is None and (kernel := _LINEAR.shortcut(x, weight)):
         shape, weight_shape = x.shape, weight.shape

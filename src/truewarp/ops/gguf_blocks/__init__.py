@@ -39,6 +39,8 @@ _DECODE = Operator(
 
 def _check(weight: Quantized) -> None:
     check_tensor("values", weight.values, ("...", "bytes"), (torch.uint8,))
+    if not weight.values.shape[-1]:
+        raise ValueError(f"values must hold at least one block of {weight.format} in each row")
     if len(tensors_of(weight)) > 1 or weight.block != (1, 0) or weight.hadamard:
         raise ValueError(f"{weight.format} keeps its scales in its blocks, so it takes only values")
     # Fetched now, because a first use might be inside a CUDA graph, which cannot copy from the host.

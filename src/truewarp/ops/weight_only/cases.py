@@ -94,21 +94,26 @@ def _as_dequantized(call: Call) -> Comparisons:
 
 _HALVES: dict[str, Any] = {"dtypes": BF16, "gpu_dtypes": BF16 + FP16}
 _GPU: dict[str, Any] = {"dtypes": (), "gpu_dtypes": BF16, "small": False}
-# No step divides these rows, and some end within a group of scales or off a 16-byte boundary.
+# The kernels' step of 256 columns divides none of these.
 _LAYOUTS: dict[str, dict[str, Any]] = {
-    "uint4 by 32": {"k": 544, "block": (1, 32)},
+    "uint4 by 32": {"k": 576, "block": (1, 32)},
     "uint4 by 64": {"k": 576, "block": (1, 64)},
     "uint4 by 128": {"k": 640, "block": (1, 128)},
-    "uint4 by rows": {"k": 288, "block": (1, 0)},
+    "uint4 by rows": {"k": 320, "block": (1, 0)},
     "uint4 in another order": {"k": 320, "ordered": True},
-    "uint2": {"k": 544, "format": "uint2"},
+    "uint2": {"k": 576, "format": "uint2", "block": (1, 32)},
     "uint8": {"k": 576, "format": "uint8"},
-    "int8 by rows": {"k": 272, "format": "int8"},
-    "int8 with zeros": {"k": 336, "format": "int8", "block": (1, 32), "zeros": True},
+    "int8 by rows": {"k": 320, "format": "int8"},
+    "int8 with zeros": {"k": 320, "format": "int8", "block": (1, 32), "zeros": True},
     "fp8 by blocks": {"k": 576, "format": "fp8", "block": (128, 128)},
-    "fp8 with one scale": {"k": 48, "format": "fp8", "block": (0, 0)},
-    "nvfp4": {"k": 336, "format": "nvfp4"},
-    "mxfp4": {"k": 352, "format": "mxfp4"},
+    "fp8 with one scale": {"k": 64, "format": "fp8", "block": (0, 0)},
+    "nvfp4": {"k": 320, "format": "nvfp4"},
+    "mxfp4": {"k": 320, "format": "mxfp4"},
+    # Hopper's own kernel takes a K that is a multiple of 64. These rows start off a 16-byte boundary, or end
+    # within a group of scales.
+    "odd uint2": {"k": 288, "format": "uint2"},
+    "odd int8": {"k": 336, "format": "int8", "block": (1, 32)},
+    "odd nvfp4": {"k": 272, "format": "nvfp4"},
 }
 _FORMATS = ("uint2", "uint4", "uint8", "int8", "fp8", "nvfp4", "mxfp4")
 _SUMS: dict[str, Any] = {"bias": True, "fp32_out": True}

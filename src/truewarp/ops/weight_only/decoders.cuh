@@ -40,7 +40,7 @@ class NarrowCodes {
   static constexpr uint32_t kPower = std::is_same_v<T, __half> ? 0x6400 : 0x4300, kBothHalves = 0x10001;
 
  public:
-  using Scales = RowScales<uint16_t, true>;
+  using Scales = RowScales<uint16_t, Zeros::kAlways>;
   static constexpr int kStepBytes = kStep * kBits / 8, kAlignment = kGroup * kBits / 8;
 
   __device__ NarrowCodes(const uint8_t* bytes, int quarter, const Scales& scales, int half)
@@ -75,7 +75,7 @@ class ByteCodes {
   static constexpr uint32_t kLow = 0x4B000000 | kSigned << 7, kHigh = 0x47000000 | kSigned << 15;
 
  public:
-  using Scales = RowScales<std::conditional_t<kSigned, uint32_t, uint16_t>, true>;
+  using Scales = RowScales<std::conditional_t<kSigned, uint32_t, uint16_t>, Zeros::kOptional>;
   static constexpr int kStepBytes = kStep, kAlignment = 16;
 
   __device__ ByteCodes(const uint8_t* bytes, int quarter, const Scales& scales, int half)
@@ -111,7 +111,7 @@ __device__ __forceinline__ float2 widen_e4m3(uint16_t codes) {
 template <typename T>
 class Fp8 {
  public:
-  using Scales = RowScales<uint32_t, false>;
+  using Scales = RowScales<uint32_t, Zeros::kNever>;
   static constexpr int kStepBytes = kStep, kAlignment = 16;
 
   __device__ Fp8(const uint8_t* bytes, int quarter, const Scales& scales, int half)
@@ -142,7 +142,7 @@ __device__ __forceinline__ float2 widen_e2m1(uint32_t byte) {
 }
 
 // NVFP4's scales are e4m3, and the row has one more.
-class Nvfp4Scales : public RowScales<uint8_t, false, 8> {
+class Nvfp4Scales : public RowScales<uint8_t, Zeros::kNever, 8> {
  public:
   __device__ Nvfp4Scales(const Weights& weights, int expert, int row, int step)
       : RowScales(weights, expert, row, step),
@@ -161,7 +161,7 @@ class Nvfp4Scales : public RowScales<uint8_t, false, 8> {
 };
 
 // MXFP4's are bare exponents. The least is subnormal in fp32, and the greatest is NaN.
-struct Mxfp4Scales : RowScales<uint8_t, false> {
+struct Mxfp4Scales : RowScales<uint8_t, Zeros::kNever> {
   using RowScales::RowScales;
 
   __device__ float value(uint32_t bits) const { return bits_as<float>(bits << 23 | (bits % 255 == 0) << 22); }

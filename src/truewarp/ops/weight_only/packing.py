@@ -33,7 +33,9 @@ def unpack(values: Tensor, bits: int) -> Tensor:
 
 
 def _count_groups(columns: int, block: tuple[int, int]) -> int:
-    if block not in [(1, group) for group in (0, *GROUPS)]:
+    if block not in [(1, group) for group in (0, *GROUPS)] or not all(
+        isinstance(size, int) for size in block
+    ):
         raise ValueError(f"block must be (1, 32), (1, 64), (1, 128) or a whole row, (1, 0), not {block}")
     unit = block[1] or RUN
     if columns % unit or not columns:
@@ -98,7 +100,10 @@ def _round_rows(rows: Tensor, bits: int, groups: int, top: int) -> tuple[Tensor,
     scales = wanted.to(rows.dtype)
     short = (scales < wanted) | (scales == 0)
     scales = torch.where(short, scales.nextafter(torch.full_like(scales, torch.inf)), scales)
+    # Rounding away from zero must not pass the dtype's largest number.
+    most = (scales.new_full((), torch.finfo(rows.dtype).max).float() / scales.float()).floor()
+    steps = (grouped / scales[..., None]).round().clamp(-most[..., None], most[..., None])
     # A scale that is not finite marks its group, whatever the codes are.
-    zeros = (-low / scales).round().nan_to_num(0).clamp(0, top)
-    codes = ((grouped / scales[..., None]).round() + zeros[..., None]).nan_to_num(0).clamp(0, top)
+    zeros = (-low / scales).round().minimum(most).nan_to_num(0).clamp(0, top)
+    codes = (steps + zeros[..., None]).nan_to_num(0).clamp(0, top)
     return pack(codes.flatten(-2).to(torch.uint8), bits), scales, zeros.to(torch.uint8)

@@ -1,24 +1,24 @@
 // What both weight-only kernels are given, and the order of their sums.
 //
-// K is cut into steps of 256 columns, and the steps into at most eight segments, by K alone. A segment is one
-// chain of matrix instructions from zero, and the segments are added from left to right. So one block may
-// take them all in turn, or each block of a cluster one, with the same bits.
+// K is cut into steps of 256 columns, and the steps into at most four segments, by K alone. A segment is one
+// chain of matrix instructions from zero, and the segments are added from left to right. So a warp may
+// take them all in turn, or each go to another warp, with the same bits.
 #pragma once
 
 #include <tvm/ffi/string.h>
 
 #include <optional>
 
+#include "plan.h"
 #include "truewarp/cuda/cluster.cuh"
 #include "truewarp/cuda/groups.cuh"
 
 namespace truewarp::weight_only {
 
-constexpr int kStep = 256;
 // A decoder gives this many columns at a time, which are two matrix instructions.
 constexpr int kGroup = 32;
-// The rows of weights that a warp multiplies.
-constexpr int kWarpRows = 16;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
 // The arguments of the operator in kernels.py.
 struct Call {
@@ -85,17 +85,8 @@ struct Weights {
 
   bool rows_start_on(int bytes) const {
     const auto starts = reinterpret_cast<uintptr_t>(values.data) | values.expert_stride | values.row_stride;
-    return values.column_stride == 1 && starts % bytes == 0;
+    return values.column_stride == 1 && starts % bytes == 0 && values.row_stride <= INT32_MAX;
   }
-};
-
-struct Segments {
-  int total_steps, steps, count;
-
-  explicit Segments(int64_t depth)
-      : total_steps(ceil_div(depth, kStep)),
-        steps(ceil_div(total_steps, total_steps < 32 ? 4 : kMaxClusterSize)),
-        count(ceil_div(total_steps, steps)) {}
 };
 
 // A block's share of the output.
@@ -103,13 +94,18 @@ struct Tile {
   int expert, first_row, end_row, first_column;
 };
 
-// A block has up to `tile_rows` rows of x, and a warp for every 16 rows of weights. With a gate, the first
-// half of the warps has the gate's rows. `split` blocks in a cluster share a tile: one, or one per segment.
+// A warp's share of that: its place in the block, and its steps.
+struct Share {
+  int warp, crew, member, first_step, end_step;
+};
+
 template <typename T>
 struct Problem {
   Weights weights;
   Segments segments;
-  int rows, columns, tile_rows, tile_columns, tiles_down, tiles_across, split;
+  Plan plan;
+  int rows, columns, tile_columns, tiles_down, tiles_across;
+  Divisor by_members, by_packs;
   bool gated;
   float sum_scale;
   std::optional<Groups> groups;
@@ -117,23 +113,24 @@ struct Problem {
   Rows<T> out;
   Rows<float> fp32_out;
 
-  Problem(const Call& call, float sum_scale, int tile_rows, int warps, bool splits)
+  Problem(const Call& call, const Plan& plan, float sum_scale)
       : weights(call),
         segments(weights.depth),
+        plan(plan),
         rows(call.rows()),
         columns(call.out.size(-1)),
-        tile_rows(tile_rows),
-        tile_columns(warps * kWarpRows / (call.gated ? 2 : 1)),
-        tiles_down(ceil_div(rows, tile_rows)),
+        tile_columns(plan.members * kWarpRows / (call.gated ? 2 : 1)),
+        tiles_down(ceil_div(rows, plan.tile_rows)),
         tiles_across(ceil_div(columns, tile_columns)),
-        split(splits ? segments.count : 1),
+        by_members(plan.members),
+        by_packs(tile_columns / kPackSize),
         gated(call.gated),
         sum_scale(sum_scale),
         bias(Rows<T>(call.bias).first()),
         out(call.fp32_out ? Rows<T>() : Rows<T>(call.out)),
         fp32_out(call.fp32_out ? Rows<float>(call.out) : Rows<float>()) {
     if (call.offsets.has_value()) {
-      groups.emplace(call.offsets.value(), rows, tile_rows, tiles_across);
+      groups.emplace(call.offsets.value(), rows, plan.tile_rows, tiles_across);
       tiles_down = groups->most_tiles_down();
     }
     constexpr int64_t kLimit = 1 << 30;
@@ -141,13 +138,19 @@ struct Problem {
       TVM_FFI_THROW(ValueError) << "a product with a quantised weight has a size over 2^30";
   }
 
-  int64_t blocks() const { return int64_t{tiles_down} * tiles_across * split; }
+  int64_t blocks() const { return int64_t{tiles_down} * tiles_across * plan.cluster; }
 
-  // With experts this reads the offsets, and the tile may have no rows.
+  // The whole block calls this. With experts it reads the offsets, and the tile may have no rows.
   __device__ Tile tile() const {
     const unsigned index = Cluster::index();
     if (groups) {
-      const GroupTile found = GroupWalk(*groups).find(index);
+      // If every warp read them, their few cache lines would be the limit.
+      __shared__ GroupTile found;
+      if (threadIdx.x < kWarpSize) {
+        const GroupTile own = GroupWalk(*groups).find(index);
+        if (threadIdx.x == 0) found = own;
+      }
+      __syncthreads();
       return {found.expert, found.first_row, found.end_row, found.across * tile_columns};
     }
     if (tiles_down == 1) return {0, 0, rows, static_cast<int>(index) * tile_columns};
@@ -155,14 +158,23 @@ struct Problem {
     constexpr unsigned kBand = 16;
     const unsigned top = index / tiles_across / kBand * kBand, in_band = index - top * tiles_across;
     const unsigned height = min(kBand, tiles_down - top);
-    const int row = (top + in_band % height) * tile_rows;
-    return {0, row, min(row + tile_rows, rows), static_cast<int>(in_band / height) * tile_columns};
+    const int row = (top + in_band % height) * plan.tile_rows;
+    return {0, row, min(row + plan.tile_rows, rows), static_cast<int>(in_band / height) * tile_columns};
   }
 
-  // The weight's row for a row of the tile's. Those past the edge repeat the last, and are not stored.
-  __device__ int weight_row(const Tile& tile, int index) const {
-    const bool up = index >= tile_columns;
-    return up * columns + min(tile.first_column + index - up * tile_columns, columns - 1);
+  __device__ Share share(int warp) const {
+    const int crew = warp / by_members, first_step = (Cluster::rank() * plan.crews + crew) * plan.crew_steps;
+    return {warp, crew, warp - crew * plan.members, first_step,
+            min(first_step + plan.crew_steps, segments.total_steps)};
+  }
+
+  // A tile's weights are two runs of rows, of which each warp has eight. With a gate, the first is the
+  // gate's.
+  __device__ int run_distance() const { return gated ? columns : 8 * plan.members; }
+
+  // Rows past the weight's end repeat its last. Like any past the output's edge, they are not stored.
+  __device__ int weight_row(const Tile& tile, const Share& share, int run, int index) const {
+    return min(tile.first_column + run * run_distance() + 8 * share.member + index, (columns << gated) - 1);
   }
 };
 

@@ -6,8 +6,10 @@
 
 namespace truewarp::weight_only {
 
+enum class Zeros { kNever, kOptional, kAlways };
+
 // A lane's part of a step has `kCount` places for a scale. `Bits` is an unsigned type of a scale's size.
-template <typename Bits, bool kZeros, int kPlaces = 4>
+template <typename Bits, Zeros kZeros, int kPlaces = 4>
 class RowScales {
  public:
   static constexpr int kCount = kPlaces;
@@ -18,9 +20,12 @@ class RowScales {
         scales_(first_of(weights.scales, expert, row)),
         zeros_(first_of(weights.zeros, expert, row)) {}
 
-  __device__ void prefetch() const {
-    if (columns_left_ > 0) prefetch_sector(scales_);
-    if (columns_left_ > 0 && has_zeros()) prefetch_sector(zeros_);
+  // Of a row's two lanes, one asks for the start of the next `steps`, and the other for their end.
+  __device__ void prefetch(int steps) const {
+    if (columns_left_ <= 0) return;
+    const int index = threadIdx.x % 2 * min((steps - 1) * kStep, columns_left_ - 1) >> weights_.block_shift;
+    prefetch_sector(scales_ + index * weights_.scales.column_stride);
+    if (has_zeros()) prefetch_sector(zeros_ + index * weights_.zeros.column_stride);
   }
 
   // Moves on by a step. Past the row's end, the last scales stay.
@@ -37,7 +42,7 @@ class RowScales {
     }
     const int groups = kStep >> weights_.block_shift;
     scales_ += groups * weights_.scales.column_stride;
-    if (kZeros) zeros_ += groups * weights_.zeros.column_stride;
+    if (kZeros != Zeros::kNever) zeros_ += groups * weights_.zeros.column_stride;
     columns_left_ -= kStep;
   }
 
@@ -49,6 +54,8 @@ class RowScales {
       terms[place] = make(scale_bits_[place], zero_bits_[place]);
       const int start = place & (place - 1);
       if (place > 0 && group() > (place - start) * kColumns / kCount) terms[place] = terms[start];
+      // Done here, it frees the registers that the next fetch fills.
+      asm volatile("" ::"r"(reinterpret_cast<const uint32_t&>(terms[place])));
     }
   }
 
@@ -61,7 +68,9 @@ class RowScales {
  private:
   static constexpr int kColumns = kStep / 2;
 
-  __device__ bool has_zeros() const { return kZeros && weights_.zeros.data; }
+  __device__ bool has_zeros() const {
+    return kZeros == Zeros::kAlways || (kZeros == Zeros::kOptional && weights_.zeros.data);
+  }
   __device__ int group() const { return kCount > 4 ? kColumns / kCount : 1 << weights_.block_shift; }
 
   __device__ const uint8_t* first_of(const Matrices& matrices, int expert, int row) const {

@@ -1,187 +1,140 @@
-// Brings a warp's 16 rows of weights to its registers, in any format. Each warp has a ring of its own in
-// shared memory, so that none waits for another.
-//
-// A format is a decoder for one step of one row, which four neighbouring lanes share:
-//
-//   kStepBytes                the bytes of 256 columns. Those past the row's end are zeros, and must decode
-//                             to finite numbers.
-//   kAlignment                a power of two that divides both those and the start of every row.
-//   Decoder(bytes, quarter)   `quarter` is the lane's number among the four. A third argument may be the
-//                             call's `table`. A format with `Decoder::Scales` gets those, and which row it
-//                             has.
-//   decode(group, pairs)      called for groups 0 to 7 in order, by the whole warp. pairs[i] gets the weights
-//                             of columns 32 * group + 8 * i + 2 * quarter and the next.
+// Brings a warp's 16 rows of weights to shared memory, however they are aligned. Each warp has two stages of
+// its own, so that none waits for another.
 #pragma once
 
-#include "problem.cuh"
+#include "step.cuh"
 
 namespace truewarp::weight_only {
 
-// The `Scales` of a format whose own bytes hold them.
-struct NoScales {
-  __device__ NoScales(const Weights&, int, int, int) {}
-  __device__ void prefetch() const {}
-  __device__ void fetch() {}
-};
-
-template <typename Decoder, typename = void>
-struct ScalesOf {
-  using Type = NoScales;
-};
-template <typename Decoder>
-struct ScalesOf<Decoder, std::void_t<typename Decoder::Scales>> {
-  using Type = typename Decoder::Scales;
-};
-
-// A lane's two rows in one step.
-template <typename Decoder>
-struct Step {
-  Decoder upper, lower;
-
-  // Fills the weights' operands of two matrix instructions.
-  __device__ __forceinline__ void decode(int group, uint32_t (&first)[4], uint32_t (&second)[4]) {
-    uint32_t above[4], below[4];
-    upper.decode(group, above);
-    lower.decode(group, below);
-    first[0] = above[0], first[1] = below[0], first[2] = above[1], first[3] = below[1];
-    second[0] = above[2], second[1] = below[2], second[2] = above[3], second[3] = below[3];
-  }
-};
-
-#ifndef WO_STAGES
-#define WO_STAGES 3
-#endif
-#ifndef WO_HINT
-#define WO_HINT ".L2::256B"
-#endif
-
 template <typename Decoder>
 class WeightStream {
-  using Scales = typename ScalesOf<Decoder>::Type;
-  static constexpr int kVector = kVectorBytes, kStages = WO_STAGES;
+  static constexpr int kVector = kVectorBytes, kStepBytes = Decoder::kStepBytes;
   static constexpr bool kAligned = Decoder::kAlignment == kVector;
-  // Copies move the aligned vectors that cover a step. An odd count of them keeps rows in different banks.
-  static constexpr int kVectors = ceil_div(Decoder::kStepBytes + kVector - Decoder::kAlignment, kVector);
-  static constexpr int kPitch = (kVectors | 1) * kVector, kStageBytes = kWarpRows * kPitch;
+  static constexpr int kVectors = kStepVectors<Decoder>, kPitch = kRowPitch<Decoder>;
   // Eight lanes copy a row, so that they ask for whole cache lines.
   static constexpr int kTeam = 8, kTeams = kWarpSize / kTeam, kPasses = kWarpRows / kTeams;
+  // If that leaves only a vector or two of each row, one more copy takes them all.
+  static constexpr int kTail = kVectors % kTeam <= 2 ? kVectors % kTeam : 0, kBody = kVectors - kTail;
 
  public:
-  static constexpr int kWarpBytes = kStages * kStageBytes;
+  static constexpr int kStageBytes = kWarpRows * kPitch;
 
   // Reads no memory. `rings` has room for every warp's.
   template <typename T>
-  __device__ __forceinline__ WeightStream(const Problem<T>& problem, const Tile& tile, uint8_t* rings)
+  __device__ __forceinline__ WeightStream(const Problem<T>& problem, const Tile& tile, const Share& share,
+                                          uint8_t* rings)
       : weights_(problem.weights),
-        ring_(rings + threadIdx.x / kWarpSize * kWarpBytes),
-        step_(Cluster::rank() * problem.segments.steps),
-        end_(min(problem.segments.total_steps, problem.split > 1 ? step_ + problem.segments.steps : INT_MAX)),
-        scales_(weights_, tile.expert, row_of(problem, tile, lane() / 4 + lane() / 2 % 2 * 8), step_) {
-    const auto start = [&](int row) { return weights_.values.row(tile.expert, row_of(problem, tile, row)); };
+        ring_(rings + share.warp * kStreamStages * kStageBytes),
+        copies_left_(share.end_step - share.first_step),
+        bytes_left_(weights_.row_bytes - share.first_step * kStepBytes),
+        opener_(problem, tile, share) {
+    const uint8_t* first = weights_.values.row(tile.expert, 0) + share.first_step * kStepBytes;
+    const auto start = [&](int half, int index) {
+      const uint32_t row = problem.weight_row(tile, share, half, index);
+      return first + uint64_t{row} * static_cast<uint32_t>(weights_.values.row_stride);
+    };
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      sources_[pass] = start(pass * kTeams + lane() / kTeam);
-      // The compiler would rather work these out again in every step.
-      asm volatile("" : "+l"(sources_[pass]));
-    }
+    for (int pass = 0; pass < kPasses; ++pass)
+      sources_[pass] = start(pass / 2, pass % 2 * kTeams + lane() / kTeam) + own_offset();
+    if constexpr (kTail > 0) sources_[kPasses] = start(lane() / 16, lane() / 2 % 8) + tail_offset();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) skews_[half] = skew(start(8 * half + lane() / 4));
+    for (int half = 0; half < 2; ++half) skews_[half] = skew(start(half, lane() / 4));
+    target_ = __cvta_generic_to_shared(ring_) + lane() / kTeam * kPitch + own_offset();
+    // The compiler would rather work it out again in every step.
+    asm volatile("" : "+r"(target_));
   }
 
-  __device__ int step() const { return step_; }
-  __device__ int steps_left() const { return end_ - step_; }
-
-  // Brings the start of each row's share into the L2 cache. Only Hopper can.
-  __device__ __forceinline__ void prefetch(int most_bytes) const {
-    const int first = step_ * Decoder::kStepBytes;
-    const int bytes = min(most_bytes, min(end_ * Decoder::kStepBytes, weights_.row_bytes) - first) & -kVector;
+  // Starts to bring the first step into the L2 cache.
+  __device__ __forceinline__ void prefetch(const Share& share) const {
+    if (own_offset() >= bytes_left_) return;
 #pragma unroll
-    for (const uint8_t* source : sources_) {
-      if (lane() % kTeam > 0 || bytes <= 0) continue;
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source + first - skew(source + first)),
-                   "r"(bytes));
-    }
-    scales_.prefetch();
+    for (int pass = 0; pass < kPasses; ++pass) prefetch_sector(sources_[pass]);
+    opener_.prefetch(share);
   }
 
   __device__ __forceinline__ void start() {
-#pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) copy(step_ + stage, stage);
-    scales_.fetch();
+    opener_.start();
+    copy();
   }
 
-  // The result lasts until the next call.
-  __device__ __forceinline__ Step<Decoder> next() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+  // The result lasts until the next call. This ring has no use for the slot of any other.
+  __device__ __forceinline__ Step<Decoder> next(int /*slot*/ = 0) {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
     __syncwarp();
-    const Step<Decoder> rows{open(0), open(1)};
-    copy(step_ + kStages - 1, stage_ == 0 ? kStages - 1 : stage_ - 1);
-    stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
-    ++step_;
-    scales_.fetch();
-    return rows;
+    copy();
+    return opener_.open(next_bytes(0), next_bytes(1));
   }
 
  private:
-  static __device__ int lane() { return threadIdx.x % kWarpSize; }
+  static __device__ int own_offset() { return lane() % kTeam * kVector; }
+  static __device__ int tail_offset() { return (kBody + lane() % 2) * kVector; }
 
   static __device__ int skew(const uint8_t* address) {
     return kAligned ? 0 : reinterpret_cast<uintptr_t>(address) % kVector;
   }
 
-  template <typename T>
-  static __device__ int row_of(const Problem<T>& problem, const Tile& tile, int row) {
-    return problem.weight_row(tile, threadIdx.x / kWarpSize * kWarpRows + row);
+  __device__ __forceinline__ const uint8_t* next_bytes(int half) {
+    const uint8_t* bytes = ring_ + stage_offset_ + (8 * half + lane() / 4) * kPitch + skews_[half];
+    skews_[half] = (skews_[half] + kStepBytes) & (kVector - 1);
+    return bytes;
   }
 
-  __device__ __forceinline__ Decoder open(int half) const {
-    const int offset = kAligned ? 0 : (skews_[half] + step_ * Decoder::kStepBytes) & (kVector - 1);
-    const uint8_t* bytes = ring_ + stage_ * kStageBytes + (8 * half + lane() / 4) * kPitch + offset;
-    if constexpr (!std::is_same_v<Scales, NoScales>) {
-      return Decoder(bytes, lane() % 4, scales_, half);
-    } else if constexpr (std::is_constructible_v<Decoder, const uint8_t*, int, const void*>) {
-      return Decoder(bytes, lane() % 4, weights_.table);
-    } else {
-      return Decoder(bytes, lane() % 4);
+  // Calls `move` for this lane's vectors, with how far into the step each starts.
+  template <typename Move>
+  __device__ __forceinline__ void each_vector(Move move) const {
+#pragma unroll
+    for (int offset = 0; offset < kBody * kVector; offset += kTeam * kVector) {
+      const bool wanted =
+          offset + kTeam * kVector <= kBody * kVector || offset + own_offset() < kBody * kVector;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int start = offset - skew(sources_[pass]);
+        move(wanted, target_ + stage_offset_ + pass * kTeams * kPitch + offset, sources_[pass] + start,
+             start + own_offset());
+      }
+    }
+    if constexpr (kTail > 0) {
+      const int start = -skew(sources_[kPasses]);
+      const uint32_t target = __cvta_generic_to_shared(ring_) + lane() / 2 * kPitch + tail_offset();
+      move(lane() % 2 < kTail, target + stage_offset_, sources_[kPasses] + start, start + tail_offset());
     }
   }
 
-  __device__ __forceinline__ void copy(int step, int stage) {
-    const int first = step * Decoder::kStepBytes, own = lane() % kTeam * kVector;
-    const uint32_t target =
-        __cvta_generic_to_shared(ring_) + stage * kStageBytes + lane() / kTeam * kPitch + own;
-    // Calls `move` for this lane's vectors, with the bytes from each to the end of its row.
-    const auto each_vector = [&](auto move) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int start = first - skew(sources_[pass] + first) + own;
-#pragma unroll
-        for (int offset = 0; offset < kVectors * kVector; offset += kTeam * kVector) {
-          if (offset + kTeam * kVector > kVectors * kVector && offset + own >= kVectors * kVector) continue;
-          move(target + pass * kTeams * kPitch + offset, sources_[pass] + start + offset,
-               weights_.row_bytes - start - offset);
-        }
-      }
-    };
-    if (step < end_ && first + kVectors * kVector <= weights_.row_bytes) {
-      each_vector([](uint32_t to, const uint8_t* from, int) {
-        asm volatile("cp.async.cg.shared.global" WO_HINT " [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  __device__ __forceinline__ void copy() {
+    if (copies_left_ > 0 && bytes_left_ >= kVectors * kVector) {
+      each_vector([](bool wanted, uint32_t to, const uint8_t* from, int) {
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+            "l"(from), "r"(int{wanted})
+            : "memory");
       });
-    } else if (step < end_) {
-      each_vector([](uint32_t to, const uint8_t* from, int left) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(min(max(left, 0), kVector))
-                     : "memory");
+    } else if (copies_left_ > 0) {
+      each_vector([&](bool wanted, uint32_t to, const uint8_t* from, int start) {
+        const int bytes = min(max(bytes_left_ - start, 0), kVector);
+        if (wanted)
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                       : "memory");
       });
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
+#pragma unroll
+    for (const uint8_t*& source : sources_) {
+      source += kStepBytes;
+      asm volatile("" : "+l"(source));
+    }
+    --copies_left_;
+    bytes_left_ -= kStepBytes;
+    stage_offset_ = kStageBytes - stage_offset_;
   }
 
   const Weights& weights_;
   uint8_t* ring_;
-  int step_, end_, stage_ = 0;
-  Scales scales_;
-  const uint8_t* sources_[kPasses];
+  // These describe the next copy.
+  int copies_left_, bytes_left_, stage_offset_ = 0;
+  StepOpener<Decoder> opener_;
+  const uint8_t* sources_[kPasses + (kTail > 0)];
+  uint32_t target_;
+  // How far into its first vector the next step of each of this lane's rows starts.
   int skews_[2];
 };
 

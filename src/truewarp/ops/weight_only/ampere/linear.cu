@@ -11,8 +11,7 @@ bool multiply(const Call& call) {
   if (call.format == "int8") return multiply_portably<Int8>(call);
   if (call.format == "fp8") return multiply_portably<Fp8>(call);
   if (call.format == "nvfp4") return multiply_portably<Nvfp4>(call);
-  if (call.format == "mxfp4") return multiply_portably<Mxfp4>(call);
-  TVM_FFI_THROW(ValueError) << "no weight-only kernel has the format " << call.format;
+  return call.format == "mxfp4" && multiply_portably<Mxfp4>(call);
 }
 
 }  // namespace

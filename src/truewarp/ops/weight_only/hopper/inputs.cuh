@@ -1,108 +1,71 @@
-// A ring of x in shared memory, which the copy engine fills and all of a block's warps read.
-//
-// The first warp refills it between its products. A warp of its own would cost every other a third of its
-// registers, and a wide tile needs them for two sets of accumulators.
+// Each crew's ring of x in shared memory, which one more warp keeps filled through the copy engine.
 #pragma once
 
 #include "../problem.cuh"
 #include "truewarp/hopper/copies.cuh"
-#include "truewarp/hopper/wgmma.cuh"
+#include "widths.h"
 
 namespace truewarp::weight_only {
 
-// The columns of one swizzled tile.
-constexpr int kChunk = 64, kStepChunks = kStep / kChunk;
-constexpr int kMaxStages = 8;
-
-// A narrow tile's chunk is too little work for a barrier.
-constexpr int stage_chunks(int width) { return width <= 32 ? kStepChunks : 1; }
-
 struct Inputs {
+  // As [chunk, 1, row, 64 elements], so that one copy fills a stage.
   CUtensorMap map;
-  // wgmma reads its whole width. Past `chunk_bytes` that is whatever follows, for sums that are not stored.
-  int chunk_bytes, stages;
+  // Only for `BoxedWeights`, as [expert, 1, row, word].
+  CUtensorMap weights;
+  int stages;
 };
 
 struct InputBarriers {
-  hopper::Barrier full[kMaxStages], empty[kMaxStages];
+  hopper::Barrier full[kMaxSlots], empty[kMaxSlots];
 
-  // By one warp, before the block synchronises.
-  __device__ void initialize() {
-    if (threadIdx.x < kMaxStages)
-      full[threadIdx.x].initialize(1), empty[threadIdx.x].initialize(blockDim.x / kWarpSize);
+  __device__ void initialize(int slots, int readers) {
+#pragma unroll 2
+    for (int slot = 0; slot < slots; ++slot) full[slot].initialize(1), empty[slot].initialize(readers);
     hopper::publish_barriers();
   }
 };
 
-template <int kChunks>
-class InputRing {
-  // A stage is refilled once this many more have been started, by when the other warps have left it too.
-  static constexpr int kLag = kChunks == 1 ? 2 : 1;
-
-  struct Place {
-    uint32_t stage = 0, parity = 0;
-
-    __device__ void advance(int stages) {
-      if (++stage == stages) stage = 0, parity ^= 1;
-    }
-  };
-
+// A place in a crew's ring. Its slot is its number among the stages of all the block's crews.
+class InputCursor {
  public:
-  __device__ InputRing(const Inputs& inputs, InputBarriers& barriers, uint8_t* shared, int row,
-                       int first_step, int steps)
-      : inputs_(inputs),
-        barriers_(barriers),
-        start_(hopper::shared_address(shared)),
-        tile_(hopper::describe_tile(start_)),
-        row_(row),
-        column_(first_step * kStep),
-        end_(hopper::uniform(threadIdx.x / kWarpSize) == 0 ? column_ + steps * kStep : 0) {}
+  __device__ InputCursor(int crew, int stages)
+      : slot_(crew * stages), stages_(stages), end_(slot_ + stages) {}
 
-  __device__ __forceinline__ void start() {
-#pragma unroll 1
-    for (int stage = 0; stage < inputs_.stages - kLag; ++stage) refill();
-  }
+  __device__ int slot() const { return slot_; }
+  __device__ uint32_t parity() const { return parity_; }
 
-  // Waits for this chunk of the step, and describes it.
-  __device__ __forceinline__ uint64_t open(int chunk) {
-    if (chunk % kChunks == 0) barriers_.full[read_.stage].wait(read_.parity);
-    return hopper::advance_tile(tile_,
-                                (read_.stage * kChunks + chunk % kChunks) * (inputs_.chunk_bytes & -16));
-  }
-
-  // Follows the start of this chunk's products and the end of all earlier ones.
-  __device__ __forceinline__ void close(int chunk) {
-    if (chunk % kChunks == 0 && previous_ >= 0 && hopper::elected()) barriers_.empty[previous_].arrive();
-    if (chunk % kChunks == kChunks / 2) refill();
-    if (chunk % kChunks == kChunks - 1) {
-      previous_ = read_.stage;
-      read_.advance(inputs_.stages);
-    }
+  __device__ void advance() {
+    if (++slot_ == end_) slot_ -= stages_, parity_ ^= 1;
   }
 
  private:
-  __device__ __forceinline__ void refill() {
-    if (column_ >= end_) return;
-    hopper::Barrier& full = barriers_.full[write_.stage];
-    barriers_.empty[write_.stage].wait(write_.parity ^ 1);
-    if (hopper::elected()) {
-      full.arrive_expecting(kChunks * inputs_.chunk_bytes);
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        hopper::load_box(start_ + (write_.stage * kChunks + chunk) * inputs_.chunk_bytes, inputs_.map,
-                         {column_ + chunk * kChunk, row_, 0, 0}, full);
-      }
-    }
-    column_ += kChunks * kChunk;
-    write_.advance(inputs_.stages);
-  }
-
-  const Inputs& inputs_;
-  InputBarriers& barriers_;
-  uint32_t start_;
-  uint64_t tile_;
-  int row_, column_, end_, previous_ = -1;
-  Place read_, write_;
+  int slot_, stages_, end_;
+  uint32_t parity_ = 0;
 };
+
+// The loading warp's whole work, for one of its lanes. The crews go at one pace, so it serves them in turn.
+// `load_more(slot, step)` may add `more_bytes` to each stage.
+template <int kWidth, typename T, typename LoadMore>
+__device__ __forceinline__ void load_inputs(const Problem<T>& problem, const Inputs& inputs, int first_row,
+                                            InputBarriers& barriers, uint32_t rings, int more_bytes,
+                                            LoadMore load_more) {
+  constexpr Width kShape(kWidth);
+  const Plan& plan = problem.plan;
+  const int crew_chunks = plan.crew_steps * kStepChunks, end = problem.segments.total_steps * kStepChunks;
+  InputCursor cursor(0, inputs.stages);
+#pragma unroll 1
+  for (int offset = 0; offset < crew_chunks; offset += kShape.stage_chunks, cursor.advance()) {
+    int chunk = Cluster::rank() * plan.crews * crew_chunks + offset;
+#pragma unroll 1
+    for (int crew = 0; crew < plan.crews && chunk < end; ++crew, chunk += crew_chunks) {
+      const int slot = crew * inputs.stages + cursor.slot();
+      barriers.empty[slot].wait(cursor.parity() ^ 1);
+      barriers.full[slot].arrive_expecting(kShape.stage_bytes + more_bytes);
+      load_more(slot, chunk / kStepChunks);
+      hopper::load_box(rings + slot * kShape.stage_bytes, inputs.map, {0, first_row, 0, chunk},
+                       barriers.full[slot]);
+    }
+  }
+}
 
 }  // namespace truewarp::weight_only

@@ -1,16 +1,11 @@
-// Hopper's weight-only product. The weights are decoded straight into wgmma's register operand, 64 rows to a
-// warpgroup, and the rows of x are the instruction's width. A chunk is decoded while the one before is
-// multiplied.
+// Hopper's weight-only product. The weights are decoded straight into a matrix instruction's registers, as
+// its tall operand, and the rows of x are its width.
 #pragma once
 
 #include "../epilogue.cuh"
-#include "../portable.cuh"
-#include "inputs.cuh"
-
-namespace truewarp::hopper {
-TW_MULTIPLY_REGISTERS(16, 8, 9, 10, 11, 12, 13, 14)
-TW_MULTIPLY_REGISTERS(32, 16, 17, 18, 19, 20, 21, 22)
-}  // namespace truewarp::hopper
+#include "../stream.cuh"
+#include "boxes.cuh"
+#include "multiplier.cuh"
 
 namespace truewarp::weight_only {
 
@@ -18,93 +13,68 @@ template <typename T>
 struct HopperArguments {
   Problem<T> problem;
   Inputs x;
-  // Of each row's share, while the kernel before still runs.
-  int prefetch_bytes;
-  int knob;
 };
 
-constexpr int most_warpgroups(int width) { return width <= 32 ? 3 : 2; }
-
-template <typename T, typename Decoder, typename Ring, int kSums>
-__device__ __forceinline__ void multiply_segment(WeightStream<Decoder>& weights, Ring& x, int steps,
-                                                 float (&sums)[kSums]) {
-#pragma unroll 1
-  for (int index = 0; index < steps; ++index) {
-    Step<Decoder> step = weights.next();
-#pragma unroll
-    for (int chunk = 0; chunk < kStepChunks; ++chunk) {
-      uint32_t operands[4][4];
-      step.decode(2 * chunk, operands[0], operands[1]);
-      step.decode(2 * chunk + 1, operands[2], operands[3]);
-      const uint64_t inputs = x.open(chunk);
-#if defined(WO_MMA)
-      if (index == 0 && chunk == 0)
-        for (float& sum : sums) sum = 0;
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-#pragma unroll
-        for (int row = 0; row < WO_MMA; row += 8) {
-          uint32_t b[4];
-          hopper::load_matrices(b, (static_cast<uint32_t>(inputs) & 0xFFFF) * 16 +
-                                       hopper::swizzled(row + threadIdx.x % 8, 2 * i + threadIdx.x % 32 / 8));
-          portable::multiply<T>(sums + row / 2, operands[i], b[0], b[1]);
-          portable::multiply<T>(sums + row / 2, operands[i + 1], b[2], b[3]);
-        }
-      }
-#elif !defined(WO_NOMATH)
-      hopper::begin_products();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        hopper::multiply<T>(sums, operands[i],
-                            hopper::advance_tile(inputs, i * hopper::kMmaDepth * sizeof(T)),
-                            index > 0 || chunk > 0 || i > 0);
-      }
-      hopper::commit_products();
-      hopper::await_products<1>();
-#endif
-      x.close(chunk);
-    }
-  }
-  hopper::await_products<0>();
-  hopper::pin(sums);
-}
-
-#ifndef WO_BOUNDS
-#define WO_BOUNDS __launch_bounds__(most_warpgroups(kWidth) * hopper::kWarpgroupSize)
-#endif
+constexpr int kReadyBarrier = 2;
 
 template <typename Decoder, typename T, int kWidth>
-__global__ void WO_BOUNDS hopper_kernel(const __grid_constant__ HopperArguments<T> arguments) {
+__global__ void __launch_bounds__((Width(kWidth).most_warps + Width(kWidth).loading_warps) * kWarpSize, 1)
+    hopper_kernel(const __grid_constant__ HopperArguments<T> arguments) {
   extern __shared__ __align__(hopper::kTileAlignment) uint8_t tiles[];
   __shared__ InputBarriers barriers;
-  constexpr int kChunks = stage_chunks(kWidth);
+  constexpr Width kShape(kWidth);
   const Problem<T>& problem = arguments.problem;
-  if (threadIdx.x < kWarpSize) barriers.initialize();
-  if (threadIdx.x == kWarpSize) hopper::prefetch_map(arguments.x.map);
-  __syncthreads();
-
+  const Plan& plan = problem.plan;
+  const int warp = hopper::uniform(threadIdx.x / kWarpSize), ready_threads = (plan.warps() + 1) * kWarpSize;
+  uint8_t* weight_rings = tiles + plan.crews * arguments.x.stages * kShape.stage_bytes;
   if (problem.groups) await_inputs();
-  Tile tile = problem.tile();
-  tile.first_row = hopper::uniform(tile.first_row);
-  if (tile.first_row >= hopper::uniform(tile.end_row)) return;
-  WeightStream<Decoder> weights(problem, tile,
-                                tiles + arguments.x.stages * kChunks * arguments.x.chunk_bytes);
-  InputRing<kChunks> x(arguments.x, barriers, tiles, tile.first_row, weights.step(), weights.steps_left());
-  if (arguments.prefetch_bytes) weights.prefetch(arguments.prefetch_bytes);
-  await_inputs();
-  if (arguments.knob == 0) admit_next_kernel();
-  x.start();
-  weights.start();
+  const Tile tile = problem.tile();
+  if (hopper::uniform(tile.first_row >= tile.end_row)) return;
 
-  float totals[kWidth / 2] = {};
-  do {
-    float sums[kWidth / 2];
-    multiply_segment<T>(weights, x, min(problem.segments.steps, weights.steps_left()), sums);
+  if (warp >= plan.warps()) {
+    if constexpr (kShape.loading_warps > 1) hopper::shrink_registers<40>();
+    if (warp > plan.warps()) return;
+    if (hopper::elected()) {
+      if constexpr (kBoxed<Decoder, kWidth>) hopper::prefetch_map(arguments.x.weights);
+      hopper::prefetch_map(arguments.x.map);
+      barriers.initialize(plan.crews * arguments.x.stages, plan.members);
+    }
+    __syncwarp();
+    hopper::signal_threads(kReadyBarrier, ready_threads);
+    await_inputs();
+    admit_next_kernel();
+    const Tile same{hopper::uniform(tile.expert), hopper::uniform(tile.first_row), 0,
+                    hopper::uniform(tile.first_column)};
+    if (!hopper::elected()) return;
+    constexpr int kBoxBytes = kBoxed<Decoder, kWidth> ? kWarpRows * kRowPitch<Decoder> : 0;
+    load_inputs<kWidth>(problem, arguments.x, same.first_row, barriers, hopper::shared_address(tiles),
+                        plan.members * kBoxBytes, [&](int slot, int step) {
+                          if constexpr (kBoxBytes > 0)
+                            BoxedWeights<Decoder>::load(problem, arguments.x.weights, same, weight_rings,
+                                                        slot, step, barriers.full[slot]);
+                        });
+  } else {
+    if constexpr (kShape.loading_warps > 1) hopper::grow_registers<232>();
+    const Share share = problem.share(warp);
+    std::conditional_t<kBoxed<Decoder, kWidth>, BoxedWeights<Decoder>, WeightStream<Decoder>> weights(
+        problem, tile, share, weight_rings);
+    weights.prefetch(share);
+    await_inputs();
+    admit_next_kernel();
+    weights.start();
+    hopper::sync_threads(kReadyBarrier, ready_threads);
+
+    Multiplier<T, kWidth> multiplier(barriers, hopper::shared_address(tiles),
+                                     {share.crew, arguments.x.stages});
+    float totals[kWidth / 2] = {};
+    for (int left = share.end_step - share.first_step; left > 0; left -= problem.segments.steps) {
+      float sums[kWidth / 2];
+      multiplier.segment(weights, min(left, problem.segments.steps), sums);
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) totals[i] += sums[i];
-  } while (weights.steps_left() > 0);
-  if (arguments.knob == 1) admit_next_kernel();
-  finish(problem, tile, reinterpret_cast<float*>(tiles), totals);
+      for (int i = 0; i < kWidth / 2; ++i) totals[i] += sums[i];
+    }
+    finish(problem, tile, share, reinterpret_cast<float*>(tiles), totals);
+  }
 }
 
 }  // namespace truewarp::weight_only

@@ -5,7 +5,7 @@
 namespace truewarp::weight_only {
 
 bool multiply_narrow_codes(const Call& call) {
-  if (call.format == "uint4") return multiply_on_hopper<Uint4, 16, 32, 64, 128>(call);
+  if (call.format == "uint4") return multiply_on_hopper<Uint4, 8, 16, 32, 64, 128>(call);
   return multiply_on_hopper<Uint2, 16, 128>(call);
 }
 
