@@ -68,54 +68,64 @@ class Request {
 class WorkList {
  public:
   __device__ void next(const Problem& problem, Work& work) {
+    // A short decode waits for all this, so a small batch is read only once.
+    Request request(problem, first_request_ + lane());
     if (lead_segments_ == 0) {
-      lead_segments_ = problem.parts > 1 ? fair_segments(problem) : 1;
+      lead_segments_ = problem.parts > 1 ? fair_segments(problem, request) : 1;
       item_ = blockIdx.x;
     } else {
       if (problem.ticket && lane() == 0) item_ = atomicAdd(problem.ticket, 1);
       item_ = uniform(item_) + gridDim.x;
     }
-    while (first_request_ <= problem.requests) {
-      const Request request(problem, first_request_ + lane());
+    while (true) {
       const uint32_t leads = request.row_tiles(problem), parts = request.parts(problem, lead_segments_);
       const uint32_t items = is_past_leads_ ? leads * (parts - 1) : leads;
-      uint32_t end = items;
-#pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const uint32_t earlier = __shfl_up_sync(kWholeWarp, end, distance);
-        if (lane() >= distance) end += earlier;
-      }
-      // Wild offsets may make these sums wrap, but whatever passes this test is still a real item.
-      const uint32_t own = item_ - (first_item_ + end - items);
-      if (const uint32_t owners = __ballot_sync(kWholeWarp, own < items)) {
-        if (lane() == __ffs(owners) - 1)
+      const uint32_t all = __reduce_add_sync(kWholeWarp, items);
+      if (item_ - first_item_ < all) {
+        // Wild offsets may make these sums wrap, but whatever passes this test is still a real item.
+        const uint32_t own = item_ - first_item_ - sum_before(items);
+        if (lane() == __ffs(__ballot_sync(kWholeWarp, own < items)) - 1)
           request.describe(problem, is_past_leads_ ? leads + own : own, parts, work);
         return;
       }
-      first_item_ += __shfl_sync(kWholeWarp, end, kWarpSize - 1);
-      first_request_ += kWarpSize;
-      if (first_request_ > problem.requests && !is_past_leads_ && problem.parts > 1) {
-        first_request_ = -1;
+      first_item_ += all;
+      if (first_request_ + kWarpSize <= problem.requests) {
+        first_request_ += kWarpSize;
+      } else if (is_past_leads_ || problem.parts == 1) {
+        break;
+      } else {
         is_past_leads_ = true;
+        if (first_request_ == -1) continue;
+        first_request_ = -1;
       }
+      request = Request(problem, first_request_ + lane());
     }
     if (lane() == 0) work.rows = 0;
   }
 
  private:
-  // With more leads than blocks, a block's share is divided among the several leads that it takes.
-  __device__ static int fair_segments(const Problem& problem) {
-    float leads = 0.0f, tiles = 0.0f;
-    for (int first = -1; first < problem.requests; first += kWarpSize) {
-      const Request request(problem, first + lane());
-      const float own = request.key_tiles() > 0 ? request.row_tiles(problem) : 0;
-      leads += own;
-      tiles += own * request.key_tiles();
+  __device__ static uint32_t sum_before(uint32_t own) {
+    uint32_t sum = own;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const uint32_t earlier = __shfl_up_sync(kWholeWarp, sum, distance);
+      if (lane() >= distance) sum += earlier;
     }
-    const float blocks = gridDim.x,
-                rounds = fmaxf(ceilf(__fdividef(warp_reduce(leads, Sum{}), blocks)), 1.0f);
-    const float share = __fdividef(warp_reduce(tiles, Sum{}), blocks * rounds);
-    return segment_count(max(static_cast<int>(fminf(share, INT32_MAX / kTileKeys)), 1));
+    return sum - own;
+  }
+
+  // With more leads than blocks, a block's share is divided among the several leads that it takes.
+  __device__ static int fair_segments(const Problem& problem, Request request) {
+    uint32_t leads = 0, tiles = 0;
+    for (int first = -1;;) {
+      leads += request.key_tiles() > 0 ? request.row_tiles(problem) : 0;
+      tiles += request.key_tiles() * request.row_tiles(problem);
+      if ((first += kWarpSize) >= problem.requests) break;
+      request = Request(problem, first + lane());
+    }
+    const float blocks = gridDim.x, rounds = ceilf(__fdividef(__reduce_add_sync(kWholeWarp, leads), blocks));
+    const float share = __fdividef(__reduce_add_sync(kWholeWarp, tiles), blocks * rounds);
+    return segment_count(fminf(fmaxf(share, 1.0f), INT32_MAX / kTileKeys));
   }
 
   int lead_segments_ = 0, first_request_ = -1;
