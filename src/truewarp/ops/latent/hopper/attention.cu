@@ -30,19 +30,23 @@ Cache cache_of(Tensor values, const MaybeTensor& scales, int block) {
 // may start, so that one coordinate names a page, a slot and a channel.
 void map_cache(Problem& problem, Tensor values) {
   Cache& cache = problem.cache;
-  if (cache.format != Format::kPlain || !cache.aligned || values.size(1) % kWarpRows != 0) return;
+  if (!cache.aligned || values.size(1) % kWarpRows != 0) return;
+  const int bytes = cache.channel_bytes;
   const int64_t last = problem.last_page * cache.page_bytes +
-                       (values.size(1) - kWarpRows) * cache.slot_bytes + kLatentWidth * sizeof(uint16_t);
+                       (values.size(1) - kWarpRows) * cache.slot_bytes + kLatentWidth * bytes;
+  // A map takes codes as words of four, and leaves them unswizzled.
+  const uint32_t slab_size = bytes == 1 ? kSlabChannels / 4 : kSlabChannels;
+  const auto swizzle = bytes == 1 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
   const auto extents = [&](uint32_t slabs) {
-    return std::array<Extent, 5>{{{kSlabChannels, 1, kSlabChannels},
+    return std::array<Extent, 5>{{{slab_size, 1, slab_size},
                                   {8, values.stride(1), 8},
                                   {slabs, kSlabChannels, slabs},
                                   {kWarpRows / 8, 8 * values.stride(1), kWarpRows / 8},
-                                  {(last >> cache.unit_shift) + 1, 1 << (cache.unit_shift - 1), 1}}};
+                                  {(last >> cache.unit_shift) + 1, (1 << cache.unit_shift) / bytes, 1}}};
   };
   if (!can_map(values, extents(kHalfSlabs))) return;
-  problem.half_map = tensor_map(values, extents(kHalfSlabs));
-  problem.rotary_map = tensor_map(values, extents(1));
+  problem.half_map = tensor_map(values, extents(kHalfSlabs), swizzle);
+  problem.rotary_map = tensor_map(values, extents(1), swizzle);
   cache.mapped = true;
 }
 
@@ -73,6 +77,7 @@ void latent_attention(Tensor q, Tensor cache, MaybeTensor scales, int block, Ten
   problem.partials = data_of<float>(partials);
   problem.parts_used = data_of<int>(parts_used);
   problem.ticket = data_of<uint32_t>(ticket);
+  problem.is_one_wave = !problem.ticket;
 
   if (problem.ticket) launch(clear<uint32_t>, q, 1, 1, problem.ticket);
   const auto run = q.dtype().code == kDLBfloat ? launch_attention<__nv_bfloat16> : launch_attention<__half>;

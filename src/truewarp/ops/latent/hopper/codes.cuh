@@ -1,7 +1,8 @@
-// How a lane turns 16 codes of an 8-bit cache into two vectors of a tile, with the bits of `dequantize`.
+// How a warp turns the codes of its 16 keys into its part of a tile, in place and with the bits of
+// `dequantize`.
 //
-// The codes are copied to the place of the first vector and their scale to that of the second. So they need
-// no buffer and no register while they travel, and no lane waits for another.
+// The codes arrive in the second half of that part, in chunks of 8 keys by 64 channels that are in the order
+// of the tile's slabs. A slab then overwrites only chunks that have been read.
 #pragma once
 
 #include "../../quantization/codes.cuh"
@@ -9,18 +10,10 @@
 
 namespace truewarp::hopper::latent {
 
-// The place of this lane's first vector in a row's first slab.
-template <int kTileWidth>
-__device__ __forceinline__ uint32_t place_of_codes(int which) {
-  return place_in_tile<kTileWidth>(own_row(which), lane() % 4 * 2);
-}
+constexpr int kChunkBytes = kSlabBytes / 2;
 
-__device__ __forceinline__ uint32_t second_vector(uint32_t first) { return first ^ uint32_t{kVectorBytes}; }
-
-__device__ __forceinline__ void copy_scale(uint32_t target, const float* source, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(wanted ? 4 : 0)
-               : "memory");
-}
+template <int kSlabs>
+constexpr int kWarpBytes = kWarpRows * kSlabs * kSwizzleBytes;
 
 // Decodes the low or the high two of a word's four codes.
 template <Format kFormat>
@@ -36,32 +29,32 @@ __device__ __forceinline__ float2 decode_pair(uint32_t word, int pair) {
   }
 }
 
-template <typename T, Format kFormat, int kSlabs>
-__device__ __forceinline__ void expand_codes(uint16_t* tile) {
-  char* bytes = reinterpret_cast<char*>(tile);
+// Lane l has the `scales` of key l % 16: the low lanes those of the first slabs, and the high lanes the rest.
+template <typename T, Format kFormat, int kSlabs, int kScales>
+__device__ __forceinline__ void expand_codes(char* part, const float (&scales)[kScales]) {
+  const uint4* chunks = reinterpret_cast<const uint4*>(part + kWarpBytes<kSlabs> / 2) + lane();
+  const uint32_t place = swizzled(lane() / 4, lane() % 4 * 2);
+  uint4 next = *chunks;
 #pragma unroll 1
-  for (int which = 0; which < 2; ++which) {
-    const uint32_t place = place_of_codes<kSlabs * kSlabChannels>(which);
-    char *const first = bytes + place, *const second = bytes + second_vector(place);
-    uint4 next_codes = *reinterpret_cast<uint4*>(first);
-    float next_scale = *reinterpret_cast<float*>(second);
+  for (int band = 0; band < 2; ++band) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const uint4 codes = next_codes;
-      const float scale = next_scale;
-      if (slab + 1 < kSlabs) {
-        next_codes = *reinterpret_cast<uint4*>(first + (slab + 1) * kSlabBytes);
-        next_scale = *reinterpret_cast<float*>(second + (slab + 1) * kSlabBytes);
-      }
-      const auto pair = [&](uint32_t word, int index) {
-        const float2 values = decode_pair<kFormat>(word, index);
-        return round_pair<T>(values.x * scale, values.y * scale);
+      const int chunk = band * kSlabs + slab;
+      const uint4 codes = next;
+      const float scale =
+          __shfl_sync(kWholeWarp, scales[slab % kScales], slab / kScales * kWarpRows + 8 * band + lane() / 4);
+      __syncwarp();
+      if (chunk + 1 < 2 * kSlabs) next = chunks[(chunk + 1) * kWarpSize];
+      const auto expand = [&](uint32_t first, uint32_t second, uint32_t target) {
+        const auto pair = [&](uint32_t word, int index) {
+          const float2 values = decode_pair<kFormat>(word, index);
+          return round_pair<T>(values.x * scale, values.y * scale);
+        };
+        *reinterpret_cast<uint4*>(part + chunk * kSlabBytes + target) = {pair(first, 0), pair(first, 1),
+                                                                         pair(second, 0), pair(second, 1)};
       };
-      *reinterpret_cast<uint4*>(first + slab * kSlabBytes) = {pair(codes.x, 0), pair(codes.x, 1),
-                                                              pair(codes.y, 0), pair(codes.y, 1)};
-      *reinterpret_cast<uint4*>(second + slab * kSlabBytes) = {pair(codes.z, 0), pair(codes.z, 1),
-                                                               pair(codes.w, 0), pair(codes.w, 1)};
-      asm volatile("" ::: "memory");
+      expand(codes.x, codes.y, place);
+      expand(codes.z, codes.w, place ^ kVectorBytes);
     }
   }
 }

@@ -33,7 +33,8 @@ __device__ __forceinline__ void initialize_barriers(Shared& shared) {
   each(shared.full, kWarps);
   each(shared.empty, kWarps);
   each(shared.weighed, kWarps);
-  each(shared.second_turn, kWarps);
+  for (auto& of_half : shared.turn) each(of_half, kWarps);
+  for (auto& of_stage : shared.landed) each(of_stage, 1);
   each(shared.work_found, 1);
   each(shared.work_done, kThreads / kWarpSize);
   publish_barriers();

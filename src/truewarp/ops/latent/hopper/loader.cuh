@@ -25,6 +25,9 @@ class Loader {
   }
 
  private:
+  using Element = std::conditional_t<kQuantized, uint8_t, uint16_t>;
+  static constexpr int kElementBytes = sizeof(Element);
+
   struct Key {
     int page, slot;  // The slot is -1 past the request's keys.
   };
@@ -39,131 +42,148 @@ class Loader {
     return key.page * cache_.page_bytes + max(key.slot, 0) * cache_.slot_bytes;
   }
 
+  // Lane l looks after key l % 16 of the warp's. Pages are looked up a tile ahead.
   __device__ void bring_tiles(const Work& work) {
-    const int first = uniform(work.first_tile), end = uniform(work.end_tile), keys = uniform(work.keys);
+    const int first = uniform(work.first_tile), end = uniform(work.end_tile);
     // The L2 cache is better spent on parked values, unless another block will want these keys later. Two
-    // leads that start together stay in step.
-    const Reuse reuse =
-        uniform(work.rows) <= (first == 0 ? 2 * kRows : kRows) ? Reuse::kNever : Reuse::kUsual;
+    // blocks that start together stay in step.
+    const bool in_step = first == 0 || problem_.is_one_wave;
+    const Reuse reuse = uniform(work.rows) <= (in_step ? 2 * kRows : kRows) ? Reuse::kNever : Reuse::kUsual;
+    const auto own_key = [&](int tile) {
+      return find_key(work,
+                      tile < end ? tile * kTileKeys + warp_ * kWarpRows + lane() % kWarpRows : INT32_MAX);
+    };
+    Key next = own_key(first);
+    float first_scales[2], second_scales[2], rotary_scale[1];
 #pragma unroll 1
     for (int tile = first; tile < end; ++tile) {
-      const int first_key = tile * kTileKeys + warp_ * kWarpRows;
-      const Key own[] = {find_key(work, first_key + lane() / 4), find_key(work, first_key + 8 + lane() / 4)};
+      const Key key = next;
+      next = own_key(tile + 1);
+      request_half<0>(key, reuse);
       if constexpr (kQuantized) {
         // Each half is decoded while the next one travels.
-        gather_half<0>(own);
-        if (tile > first) decode_half<1, 1>();
-        gather_half<1>(own);
-        decode_half<0, 1>();
-      } else if (cache_.mapped && first_key + kWarpRows <= keys) {
-        const int at = uniform(static_cast<int>(offset_of(own[0]) >> cache_.unit_shift));
-        copy_half<0>(at, reuse);
-        copy_half<1>(at, reuse);
-      } else {
-        gather_half<0>(own);
-        gather_half<1>(own);
+        load_scales(first_scales, key, lane() / kWarpRows * 2);
+        load_scales(rotary_scale, key, 2 * kHalfSlabs);
+        if (tile > first) decode_half(2, second_scales);
+        prefetch_codes(next);
+      }
+      request_half<1>(key, reuse);
+      if constexpr (kQuantized) {
+        load_scales(second_scales, key, kHalfSlabs + lane() / kWarpRows * 2);
+        decode_half(2, first_scales, rotary_scale);
       }
       rotary_.advance();
     }
-    if (kQuantized && first < end) decode_half<1, 0>();
-  }
-
-  __device__ uint16_t* await_room() {
-    shared_.empty[half_.stage].wait(half_.parity ^ 1);
-    return shared_.halves[half_.stage];
-  }
-
-  template <int kHalf>
-  __device__ void copy_half(int at, Reuse reuse) {
-    constexpr int kHalfBytes = kWarpRows * kHalfWidth * sizeof(T), kRotaryBytes = kHalfBytes / kHalfSlabs;
-    const uint32_t target = shared_address(await_room()) + warp_ * kHalfBytes;
-    const int half_units = kHalfWidth * sizeof(T) >> cache_.unit_shift;
-    Barrier& full = shared_.full[half_.stage];
-    if (elected()) {
-      full.arrive_expecting(kHalf == 0 ? kHalfBytes + kRotaryBytes : kHalfBytes);
-      load_box(target, problem_.half_map, at + kHalf * half_units, full, reuse);
-      if (kHalf == 0) {
-        load_box(shared_address(shared_.rotary[rotary_.stage]) + warp_ * kRotaryBytes, problem_.rotary_map,
-                 at + 2 * half_units, full, reuse);
-      }
-    }
-    half_.advance();
-  }
-
-  // Serves what the copy engine cannot, and a request's last keys: what follows them may be NaN, which a
-  // weight of zero would not cancel.
-  template <int kHalf>
-  __device__ void gather_half(const Key (&own)[2]) {
-    uint16_t* half = await_room();
-#pragma unroll 1
-    for (int which = 0; which < 2; ++which) {
-      const Key key = which ? own[1] : own[0];
-      gather_row<kHalfSlabs>(half, which, key, kHalf * kHalfSlabs);
-      if (kHalf == 0) gather_row<1>(shared_.rotary[rotary_.stage], which, key, 2 * kHalfSlabs);
-    }
-    if constexpr (kQuantized) {
-      commit_copies();
-    } else {
-      shared_.full[half_.stage].expect_vectors();
-      arrive_as_warp(shared_.full[half_.stage]);
-    }
-    half_.advance();
+    if (kQuantized && first < end) decode_half(1, second_scales);
   }
 
   template <int kSlabs>
-  __device__ void gather_row(uint16_t* tile, int which, Key key, int first_slab) const {
-    constexpr int kWidth = kSlabs * kSlabChannels;
-    const bool exists = key.slot >= 0;
-    const char* row = cache_.data + offset_of(key) + first_slab * kSlabChannels * cache_.channel_bytes;
-    if constexpr (kQuantized) {
-      const float* scales =
-          cache_.scales + key.page * cache_.scale_page_stride + max(key.slot, 0) * cache_.scale_slot_stride;
-      const uint32_t place = place_of_codes<kWidth>(which);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        copy_scale(shared_address(tile) + second_vector(place) + slab * kSlabBytes,
-                   scales + ((first_slab + slab) >> cache_.block_shift) * cache_.scale_block_stride, exists);
+  __device__ char* own_part(uint16_t* tile) const {
+    return reinterpret_cast<char*>(tile) + warp_ * kWarpBytes<kSlabs>;
+  }
+
+  // The copy engine cannot bring a request's last keys: what follows them may be NaN, which a weight of zero
+  // would not cancel.
+  template <int kHalf>
+  __device__ void request_half(Key key, Reuse reuse) {
+    const bool is_boxed = cache_.mapped && __all_sync(kWholeWarp, key.slot >= 0);
+    const int at = uniform(static_cast<int>(offset_of(key) >> cache_.unit_shift));
+    uint16_t *const half = shared_.halves[half_.stage], *const rotary = shared_.rotary[rotary_.stage];
+    Barrier& arrived = kQuantized ? shared_.landed[half_.stage][warp_] : shared_.full[half_.stage];
+    shared_.empty[half_.stage].wait(half_.parity ^ 1);
+    if (!is_boxed) {
+      gather<kHalfSlabs>(half, key, kHalf * kHalfSlabs);
+      if (kHalf == 0) gather<1>(rotary, key, 2 * kHalfSlabs);
+      arrived.expect_vectors();
+      arrive_as_warp(arrived);
+    } else if (elected()) {
+      constexpr int kHalfBytes = kWarpBytes<kHalfSlabs>, kRotaryBytes = kWarpBytes<1>;
+      const int half_units = kHalfWidth * kElementBytes >> cache_.unit_shift;
+      arrived.arrive_expecting((kHalfBytes + (kHalf == 0) * kRotaryBytes) / 2 * kElementBytes);
+      load_box(shared_address(own_part<kHalfSlabs>(half)) + kQuantized * kHalfBytes / 2, problem_.half_map,
+               at + kHalf * half_units, arrived, reuse);
+      if (kHalf == 0) {
+        load_box(shared_address(own_part<1>(rotary)) + kQuantized * kRotaryBytes / 2, problem_.rotary_map,
+                 at + 2 * half_units, arrived, reuse);
+        if (!kQuantized && problem_.is_one_wave) prefetch_box(problem_.half_map, at + half_units, reuse);
       }
+    }
+    half_.advance();
+  }
+
+  __device__ static void prefetch_box(const CUtensorMap& map, int at, Reuse reuse) {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {0, 0, 0, 0, %1}], %2;" ::"l"(&map),
+        "r"(at), "l"(static_cast<uint64_t>(reuse)));
+  }
+
+  template <int kSlabs>
+  __device__ void gather(uint16_t* tile, Key own, int first_slab) const {
+    constexpr int kVectorSize = kVectorBytes / kElementBytes, kVectors = kSlabs * kSlabChannels / kVectorSize;
+    char* part = own_part<kSlabs>(tile);
+#pragma unroll 1
+    for (int band = 0; band < 2; ++band) {
+      const int row = 8 * band + lane() / 4;
+      const Key key = {__shfl_sync(kWholeWarp, own.page, row), __shfl_sync(kWholeWarp, own.slot, row)};
+      const char* source = cache_.data + offset_of(key) + first_slab * kSlabChannels * cache_.channel_bytes;
+      // This lane takes every fourth vector of the row.
+      const auto target = [&](int skipped) {
+        return part + (kQuantized
+                           ? kWarpBytes<kSlabs> / 2 + (band * kSlabs + skipped / 4) * kChunkBytes +
+                                 lane() * kVectorBytes
+                           : place_in_tile<kSlabs * kSlabChannels>(row, skipped % kSlabVectors + lane() % 4) +
+                                 skipped / kSlabVectors * kSlabBytes);
+      };
       if (cache_.aligned) {
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          copy_vector(shared_address(tile) + place + slab * kSlabBytes,
-                      row + lane() % 4 * kVectorBytes + slab * kSlabChannels, exists);
-        }
-      } else {
-#pragma unroll 1
-        for (int slab = 0; slab < kSlabs; ++slab)
-          gather_vector<uint8_t>(tile, place + slab * kSlabBytes, row, slab * 4 + lane() % 4, exists);
+        for (int skipped = 0; skipped < kVectors; skipped += 4)
+          copy_vector(shared_address(target(skipped)), source + (skipped + lane() % 4) * kVectorBytes,
+                      key.slot >= 0);
+        continue;
       }
-    } else if (cache_.aligned) {
-      copy_slabs<kWidth, kSlabs>(shared_address(tile), which, row, exists);
-    } else {
 #pragma unroll 1
-      for (int vector = lane() % 4; vector < kSlabs * kSlabVectors; vector += 4)
-        gather_vector<uint16_t>(tile, place_in_tile<kWidth>(own_row(which), vector), row, vector, exists);
+      for (int i = 0; i < kVectors / 4 * kVectorSize; ++i) {
+        const int skipped = i / kVectorSize * 4,
+                  channel = (skipped + lane() % 4) * kVectorSize + i % kVectorSize;
+        reinterpret_cast<Element*>(target(skipped))[i % kVectorSize] =
+            key.slot >= 0 ? *reinterpret_cast<const Element*>(source + channel * cache_.channel_bytes) : 0;
+      }
     }
   }
 
-  template <typename Element>
-  __device__ void gather_vector(uint16_t* tile, uint32_t place, const char* row, int vector,
-                                bool exists) const {
-    constexpr int kCount = kVectorBytes / sizeof(Element);
-    Element* target = reinterpret_cast<Element*>(tile) + place / sizeof(Element);
-#pragma unroll 1
-    for (int i = 0; i < kCount; ++i)
-      target[i] =
-          exists ? *reinterpret_cast<const Element*>(row + (vector * kCount + i) * cache_.channel_bytes) : 0;
+  __device__ const float* scales_of(Key key) const {
+    return cache_.scales + key.page * cache_.scale_page_stride + max(key.slot, 0) * cache_.scale_slot_stride;
   }
 
-  // Decodes the half that was gathered `kLater` before the last.
-  template <int kHalf, int kLater>
-  __device__ void decode_half() {
-    const uint32_t stage = (half_.stage + kHalfStages - 1 - kLater) % kHalfStages;
+  template <int kCount>
+  __device__ void load_scales(float (&scales)[kCount], Key key, int first_slab) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t block = (first_slab + i) >> cache_.block_shift;
+      scales[i] = key.slot >= 0 ? scales_of(key)[block * cache_.scale_block_stride] : 0.0f;
+    }
+  }
+
+  // Decoding holds the buffers for so long that too few of them would be in flight.
+  __device__ void prefetch_codes(Key key) const {
+    prefetch_sector(scales_of(key));
+    const bool is_dense = cache_.mapped && cache_.slot_bytes == kCacheWidth;
+    if (is_dense && lane() == 0 && key.slot >= 0)
+      prefetch_bytes(cache_.data + offset_of(key), kWarpRows * kCacheWidth);
+  }
+
+  // Decodes the half that was requested `back` requests ago, and with a `rotary_scale` the rotary keys too.
+  template <typename... Scale>
+  __device__ void decode_half(uint32_t back, const float (&scales)[2], const Scale&... rotary_scale) {
+    const bool is_last_lap = half_.stage < back;
+    const uint32_t stage = half_.stage - back + is_last_lap * kHalfStages;
     const auto expand = [&](auto format) {
-      expand_codes<T, decltype(format)::value, kHalfSlabs>(shared_.halves[stage]);
-      if (kHalf == 0) expand_codes<T, decltype(format)::value, 1>(shared_.rotary[rotary_.stage]);
+      expand_codes<T, decltype(format)::value, kHalfSlabs>(own_part<kHalfSlabs>(shared_.halves[stage]),
+                                                           scales);
+      (expand_codes<T, decltype(format)::value, 1>(own_part<1>(shared_.rotary[rotary_.stage]), rotary_scale),
+       ...);
     };
-    await_copies<kLater>();
+    shared_.landed[stage][warp_].wait(half_.parity ^ is_last_lap);
     if (cache_.format == Format::kFp8) {
       expand(std::integral_constant<Format, Format::kFp8>{});
     } else {

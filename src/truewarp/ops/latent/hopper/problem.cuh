@@ -46,6 +46,8 @@ struct Problem {
   float* partials;   // [parts, tokens, heads, kRecord]
   int* parts_used;   // [tokens]
   uint32_t* ticket;  // Counts the items handed out. Without it, blocks take them in turn.
+  // No block has a second item, so the time of a tile matters and the bandwidth does not.
+  bool is_one_wave;
 
   __device__ float* partial(int part, int token, int head) const {
     return partials + ((int64_t{part} * tokens + token) * heads + head) * kRecord;
@@ -111,7 +113,8 @@ struct Shared {
   float shrinks[kTileStages][kRows];
   Summary summaries[kTileStages][kRows];
   Work work[kWorkStages];
-  Barrier full[kHalfStages], empty[kHalfStages], weighed[kTileStages], second_turn[kTileStages];
+  Barrier full[kHalfStages], empty[kHalfStages], weighed[kTileStages], turn[2][kTileStages];
+  Barrier landed[kHalfStages][kWarps];  // A warp's codes are there to be decoded.
   Barrier work_found[kWorkStages], work_done[kWorkStages];
 };
 
@@ -136,28 +139,6 @@ __device__ __forceinline__ void for_each_item(Shared& shared, Find find, Serve s
 template <typename Serve>
 __device__ __forceinline__ void for_each_item(Shared& shared, Serve serve) {
   for_each_item(shared, [](Cursor<kWorkStages>) {}, serve);
-}
-
-// Starts this lane's share of a copy of `kSlabs` slabs of one row into a tile, or writes zeros.
-template <int kTileWidth, int kSlabs>
-__device__ __forceinline__ void copy_slabs(uint32_t tile, int which, const void* source, bool exists) {
-#pragma unroll
-  for (int first = 0; first < kSlabVectors; first += 4) {
-    const uint32_t vector = first + lane() % 4,
-                   target = tile + place_in_tile<kTileWidth>(own_row(which), vector);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
-      copy_vector(target + slab * kSlabBytes,
-                  static_cast<const uint4*>(source) + vector + slab * kSlabVectors, exists);
-  }
-}
-
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until at most `kPending` of this thread's committed groups of copies are still under way.
-template <int kPending>
-__device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace truewarp::hopper::latent

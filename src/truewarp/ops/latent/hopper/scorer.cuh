@@ -37,11 +37,18 @@ class Scorer {
         const Query query = own_query(problem_, work, which);
         const uint16_t* row =
             query.exists ? problem_.q.row(query.token, query.head).data : problem_.q.first().data;
-        copy_slabs<kStoredQueryWidth, slabs>(tile, which, row + first_channel, query.exists);
-        if (first_channel > 0) prefetch_sector(row + lane() % 4 * kSlabChannels);
+#pragma unroll
+        for (int skipped = 0; skipped < slabs * kSlabVectors; skipped += 4) {
+          const uint32_t place =
+              place_in_tile<kStoredQueryWidth>(own_row(which), skipped % kSlabVectors + lane() % 4);
+          copy_vector(tile + place + skipped / kSlabVectors * kSlabBytes,
+                      row + first_channel + lane() % 4 * kPackSize + skipped * kPackSize, query.exists);
+        }
+#pragma unroll
+        for (int sector = 0; sector < 4 && first_channel > 0; ++sector)
+          prefetch_sector(row + (4 * sector + lane() % 4) * 2 * kPackSize);
       }
-      commit_copies();
-      await_copies<0>();
+      asm volatile("cp.async.wait_all;" ::: "memory");
       __syncwarp();
     };
     copy(std::integral_constant<int, kHalfSlabs + 1>{}, kHalfWidth);
@@ -66,10 +73,10 @@ class Scorer {
       for (; tile < stop; ++tile) {
         // A tile with a request's last keys is masked for all its rows.
         start_scores(kQuantized || !problem_.cache.mapped || tile >= first_masked);
-        // The second half of the tile before has waited for this, to fill the tensor cores during the
-        // softmax.
-        if (tile > first) pass_turn();
+        // The values of the tile before have waited for this, to fill the tensor cores during the softmax.
+        if (tile > first) pass_turn(0);
         await_products<0>();
+        if (tile > first) pass_turn(1);
         pin(scores_);
         sync_warpgroup();  // No warp reads the rotary keys any more.
         if (tile >= first_masked) mask(work, tile);
@@ -81,7 +88,8 @@ class Scorer {
         rotary_.advance();
       }
     }
-    pass_turn();
+    pass_turn(0);
+    pass_turn(1);
   }
 
   __device__ uint64_t await_half(bool is_gathered) {
@@ -174,8 +182,8 @@ class Scorer {
     if (lane() % 4 < 2) notes[rotary_.stage][own_row(lane() % 2)] = lane() % 2 ? second_row : first_row;
   }
 
-  __device__ void pass_turn() {
-    if (elected()) shared_.second_turn[rotary_.stage == 0 ? kTileStages - 1 : rotary_.stage - 1].arrive();
+  __device__ void pass_turn(int half) {
+    if (elected()) shared_.turn[half][rotary_.stage == 0 ? kTileStages - 1 : rotary_.stage - 1].arrive();
   }
 
   const Problem& problem_;

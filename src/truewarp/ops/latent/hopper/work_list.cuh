@@ -71,11 +71,14 @@ class WorkList {
     // A short decode waits for all this, so a small batch is read only once.
     Request request(problem, first_request_ + lane());
     if (lead_segments_ == 0) {
-      lead_segments_ = problem.parts > 1 ? fair_segments(problem, request) : 1;
+      lead_segments_ = 1;
+      if (problem.parts > 1) plan(problem, request);
       item_ = blockIdx.x;
+    } else if (item_ + gridDim.x < dealt_ || !problem.ticket) {
+      item_ += gridDim.x;
     } else {
-      if (problem.ticket && lane() == 0) item_ = atomicAdd(problem.ticket, 1);
-      item_ = uniform(item_) + gridDim.x;
+      if (lane() == 0) item_ = atomicAdd(problem.ticket, 1);
+      item_ = uniform(item_) + max(dealt_, gridDim.x);
     }
     while (true) {
       const uint32_t leads = request.row_tiles(problem), parts = request.parts(problem, lead_segments_);
@@ -115,22 +118,29 @@ class WorkList {
   }
 
   // With more leads than blocks, a block's share is divided among the several leads that it takes.
-  __device__ static int fair_segments(const Problem& problem, Request request) {
-    uint32_t leads = 0, tiles = 0;
+  __device__ void plan(const Problem& problem, Request request) {
+    uint32_t leads = 0, tiles = 0, longest = 0;
     for (int first = -1;;) {
       leads += request.key_tiles() > 0 ? request.row_tiles(problem) : 0;
       tiles += request.key_tiles() * request.row_tiles(problem);
+      longest = max(longest, request.key_tiles());
       if ((first += kWarpSize) >= problem.requests) break;
       request = Request(problem, first + lane());
     }
-    const float blocks = gridDim.x, rounds = ceilf(__fdividef(__reduce_add_sync(kWholeWarp, leads), blocks));
+    leads = __reduce_add_sync(kWholeWarp, leads);
+    const float blocks = gridDim.x, rounds = ceilf(__fdividef(leads, blocks));
     const float share = __fdividef(__reduce_add_sync(kWholeWarp, tiles), blocks * rounds);
-    return segment_count(fminf(fmaxf(share, 1.0f), INT32_MAX / kTileKeys));
+    lead_segments_ = segment_count(fminf(fmaxf(share, 1.0f), INT32_MAX / kTileKeys));
+    // Leads that are taken in turn stay in step with the neighbour that reads the same keys. That is fair
+    // if there are parts enough to keep every lead within its share.
+    if (segment_count(__reduce_max_sync(kWholeWarp, longest)) < lead_segments_ + problem.parts)
+      dealt_ = leads;
   }
 
   int lead_segments_ = 0, first_request_ = -1;
   bool is_past_leads_ = false;
   uint32_t first_item_ = 0, item_ = 0;
+  uint32_t dealt_ = 0;  // Blocks take this many items in turn, and draw tickets for the rest.
 };
 
 }  // namespace truewarp::hopper::latent
