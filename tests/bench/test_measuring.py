@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from truewarp.bench import losses, operators, startup, timing, workloads
+from truewarp.bench import losses, operators, session, startup, timing, workloads
 from truewarp.bench.peers import from_torch, peers_of
 from truewarp.bench.results import Ceilings
 from truewarp.errors import TruewarpError
@@ -28,11 +28,18 @@ def _one_of_each_kind():
     return [pytest.param(each, id=f"{each.operator} {each.shape}") for each in kinds.values()]
 
 
-@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
-def test_every_operator_has_rows_with_distinct_names(device_type):
-    found = workloads.workloads(device_type)
-    assert {each.operator for each in found} == set(suites())
-    assert len({(each.operator, each.shape) for each in found}) == len(found)
+def _row_names(device_type):
+    found = [(job.group, job.shape) for job in session.choose_jobs(torch.device(device_type, 0), (), None)]
+    assert len(set(found)) == len(found)
+    return {group for group, _ in found}
+
+
+def test_every_operator_has_rows_with_distinct_names():
+    functions = {suite.function.__name__ for suite in suites().values()}
+    # The `moe` rows are made of grouped products.
+    assert functions - _row_names("cuda") == {"grouped_linear"}
+    # A CPU has rows for a dense decoder's operators.
+    assert {each.operator for each in workloads.workloads("cuda")} <= _row_names("cpu")
 
 
 @pytest.mark.parametrize("workload", _one_of_each_kind())

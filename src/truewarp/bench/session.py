@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import fnmatch
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from truewarp.bench import (
     experts,
     generation,
     latent,
+    latent_writes,
     linear_attention,
     losses,
     masks,
@@ -73,77 +74,41 @@ def _host_time_job(workload: Workload, device: torch.device) -> Job:
     return Job("host_time", workload.name, lambda _: operators.measure_host_time(workload, device))
 
 
+def _jobs(
+    device: torch.device, measure: Callable[..., Row], works: Iterable[Any], group: str | None = None
+) -> list[Job]:
+    """Without a `group`, each work names its own operator."""
+    return [
+        Job(group or each.operator, each.shape, functools.partial(measure, each, device)) for each in works
+    ]
+
+
+def _gpu_operator_jobs(device: torch.device) -> list[Job]:
+    jobs = _jobs(device, attention_training.measure, attention_training_workloads(), ATTENTION_TRAINING)
+    for by_operator in (quantizing, routing, latent, latent_writes, selection, linear_attention, rowwise):
+        jobs += _jobs(device, by_operator.measure, by_operator.workloads())
+    for grouped in (scaled, weight_only, masks, quantized_cache):
+        jobs += _jobs(device, grouped.measure, grouped.works(), grouped.GROUP)
+    for work in sparse_and_dp4a.works():
+        jobs += _jobs(device, sparse_and_dp4a.measure, [work], work.group)
+    return jobs + _jobs(device, experts.measure, experts.layers(), experts.GROUP)
+
+
 def choose_jobs(device: torch.device, filters: Sequence[str], model: str | None) -> list[Job]:
     """Return the rows whose names hold all the words of any one filter."""
-    jobs = [
-        Job(each.operator, each.shape, functools.partial(operators.measure, each, device))
-        for each in workloads(device.type)
-    ]
+    jobs = _jobs(device, operators.measure, workloads(device.type))
     jobs += [
         Job("with_backward", each.name, functools.partial(losses.measure, each, device))
         for each in loss_workloads(device.type)
     ]
     if device.type == "cuda":
-        jobs += [
-            Job(ATTENTION_TRAINING, each.shape, functools.partial(attention_training.measure, each, device))
-            for each in attention_training_workloads()
-        ]
-        jobs += [
-            Job(each.operator, each.shape, functools.partial(routing.measure, each, device))
-            for each in routing.workloads()
-        ]
-        jobs += [
-            Job(each.operator, each.shape, functools.partial(selection.measure, each, device))
-            for each in selection.workloads()
-        ]
-        jobs += [
-            Job(each.operator, each.shape, functools.partial(latent.measure, each, device))
-            for each in latent.workloads()
-        ]
-        jobs += [
-            Job(experts.GROUP, each.shape, functools.partial(experts.measure, each, device))
-            for each in experts.layers()
-        ]
-        jobs += [
-            Job(quantized_cache.GROUP, each.shape, functools.partial(quantized_cache.measure, each, device))
-            for each in quantized_cache.works()
-        ]
-        jobs += [
-            Job(scaled.GROUP, each.shape, functools.partial(scaled.measure, each, device))
-            for each in scaled.works()
-        ]
-        jobs += [
-            Job(each.operator, each.shape, functools.partial(quantizing.measure, each, device))
-            for each in quantizing.workloads()
-        ]
-        jobs += [
-            Job(each.operator, each.shape, functools.partial(rowwise.measure, each, device))
-            for each in rowwise.workloads()
-        ]
-        jobs += [
-            Job(each.group, each.shape, functools.partial(sparse_and_dp4a.measure, each, device))
-            for each in sparse_and_dp4a.works()
-        ]
-        jobs += [
-            Job(masks.GROUP, each.shape, functools.partial(masks.measure, each, device))
-            for each in masks.works()
-        ]
-        jobs += [
-            Job(each.operator, each.shape, functools.partial(linear_attention.measure, each, device))
-            for each in linear_attention.workloads()
-        ]
-        jobs += [
-            Job(weight_only.GROUP, each.shape, functools.partial(weight_only.measure, each, device))
-            for each in weight_only.works()
-        ]
+        jobs += _gpu_operator_jobs(device)
         jobs += [_host_time_job(each, device) for each in eager_workloads()]
         # By model, since only one model's weights are kept.
         loads = sorted(
             ROLLOUTS + PATCHED_ROLLOUTS + QUANTIZED_ROLLOUTS, key=lambda load: load.model, reverse=True
         )
-        jobs += [
-            Job("rollout", each.shape, functools.partial(rollouts.measure, each, device)) for each in loads
-        ]
+        jobs += _jobs(device, rollouts.measure, loads, "rollout")
         jobs.append(Job("training", TRAINING.shape, lambda _: training.measure(TRAINING, device)))
     jobs.append(Job("generate", generation.shape(device, model), lambda _: generation.measure(device, model)))
     jobs.append(Job("start", startup.shape(device), lambda _: startup.measure(device)))
