@@ -36,9 +36,11 @@ def _make_gated(
 
 
 def _make(draw: Draw, fp32_out: bool = False, fp8_x: bool = False, **sizes: Any) -> Arguments:
-    operands = _make_gated(draw, **sizes) | {"out_dtype": torch.float32 if fp32_out else None}
+    operands = _make_gated(draw, **sizes)
     del operands["kind"]
-    return operands | {"x": quantize(operands["x"], "fp8", block=(1, 128))} if fp8_x else operands
+    if fp8_x:
+        operands["x"] = quantize(operands["x"], "fp8", block=(1, 128))
+    return operands | {"out_dtype": torch.float32 if fp32_out else None}
 
 
 def _make_grouped(
@@ -117,6 +119,7 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
 }
 _FORMATS = ("uint2", "uint4", "uint8", "int8", "fp8", "nvfp4", "mxfp4")
 _SUMS: dict[str, Any] = {"bias": True, "fp32_out": True}
+_LONG: dict[str, Any] = {"rows": 1100, "n": 2100, "k": 8512, **_GPU, **_SUMS}
 
 _CASES = [
     Case("whole tiles", typical=True, **_HALVES, rows=48, n=256, k=512, bias=True),
@@ -129,9 +132,8 @@ _CASES = [
     Case("many rows", *SCHEDULES, split_along_n, small=False, dtypes=FP16, rows=300, n=45, k=1344, **_SUMS),
     # At one number of rows or another, these reach every width, with and without clusters.
     *(
-        Case(f"long sums in {name}", in_any_batch, split_along_n, as_on_other_gpus, **_GPU, **_SUMS, **sizes)
+        Case(f"long sums in {name}", in_any_batch, split_along_n, as_on_other_gpus, **_LONG, format=name)
         for name in _FORMATS
-        for sizes in [{"rows": 1100, "n": 2100, "k": 8512, "format": name}]
     ),
     Case("a vocabulary", in_any_batch, split_along_n, **_GPU, rows=2200, n=50_257, k=1152, **_SUMS),
 ]
