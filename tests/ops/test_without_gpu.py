@@ -80,6 +80,7 @@ def test_cuda_kernels_compile_and_export_their_operators():
         ("_cuda_experts", {"grouped_linear"}, 4),
         ("_cuda_gguf", {"weight_only"}, 2),
         ("_cuda_quantized", {"scaled_gemm", "sparse_gemm", "weight_only"}, 2),
+        ("_cuda_recurrent", {"scan_kernel"}, 4),
     ],
 )
 def test_hoppers_matrix_kernels_neither_spill_nor_wait_for_each_product(module, families, group):

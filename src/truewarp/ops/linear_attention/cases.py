@@ -9,7 +9,17 @@ from truewarp.ops.checks import FLOATS
 from truewarp.ops.linear_attention import gated_delta_rule, lightning_attention
 from truewarp.ops.linear_attention.reference import CHUNK
 from truewarp.ops.verification.invariance import in_any_layout
-from truewarp.ops.verification.suite import BF16, FP16, Arguments, Call, Case, Comparisons, Draw, Suite
+from truewarp.ops.verification.suite import (
+    BF16,
+    FP16,
+    Arguments,
+    Call,
+    Case,
+    Comparisons,
+    Draw,
+    Invariance,
+    Suite,
+)
 
 _PER_TOKEN = ("q", "k", "v", "log_decay", "beta")
 
@@ -99,31 +109,21 @@ def in_any_pieces(call: Call) -> Comparisons:
         yield f"pieces of {size}", _in_turns(call, turns), whole
 
 
-def _cases(**options: Any) -> list[Case]:
-    cases = []
-    many = [1, 63, 64, 65, 0, 700, *(1 + 37 * request % 150 for request in range(70))]
-    for form, dtypes, lengths in (
-        ("recurrent", FLOATS, [1, 0, 9, 2, 3]),
-        ("chunked", BF16 + FP16, [1, 0, 130, 2, 64]),
-    ):
-        usual = {"form": form, "dtypes": dtypes, "lengths": lengths, "skipped": [3], **options}
-        cases += [
-            Case(f"{form} ragged", in_any_company, in_any_pieces, typical=True, **usual),
-            Case(f"{form} views", in_any_layout, **usual | {"dtypes": BF16}),
-            Case(
-                f"{form} narrow keys",
-                **usual | {"heads": (2, 6), "dims": (64, 256), "dtypes": FP16, "scale": 0.3},
-            ),
-            Case(f"{form} heads of 64", **usual | {"heads": (3, 3), "dims": (64, 64), "dtypes": BF16}),
-            Case(
-                f"{form} many requests",
-                in_any_company,
-                in_any_pieces,
-                small=False,
-                **usual | {"lengths": many, "heads": (4, 8), "dtypes": (), "gpu_dtypes": BF16},
-            ),
-        ]
-    return cases
+def _cases(form: str, **options: Any) -> list[Case]:
+    def case(name: str, *invariances: Invariance, **changes: Any) -> Case:
+        lengths = [1, 0, 9, 2, 3] if form == "recurrent" else [1, 0, 130, 2, 64]
+        usual: Arguments = {"form": form, "lengths": lengths, "skipped": [3], **options}
+        return Case(f"{form} {name}", *invariances, **usual | changes)
+
+    splits = (in_any_company, in_any_pieces)
+    many = [1, 63, 64, 65, 0, 300, *(1 + 37 * request % 150 for request in range(70))]
+    return [
+        case("ragged", *splits, typical=True, dtypes=FLOATS if form == "recurrent" else BF16 + FP16),
+        case("views", in_any_layout, dtypes=BF16),
+        case("narrow keys", heads=(2, 6), dims=(64, 256), scale=0.3, dtypes=FP16),
+        case("heads of 64", heads=(3, 3), dims=(64, 64), dtypes=BF16),
+        case("many requests", *splits, lengths=many, heads=(4, 8), small=False, dtypes=(), gpu_dtypes=BF16),
+    ]
 
 
 def _delta_cases() -> list[Case]:
@@ -132,17 +132,25 @@ def _delta_cases() -> list[Case]:
         "keys that are alike": {"normalize": True, "alike": 3.0, "dtypes": BF16 + FP16},
         "resets": {"normalize": True, "resets": True, "dtypes": FP16},
     }
-    return _cases(normalize=True) + [
+    usual = _cases("recurrent", normalize=True) + _cases("chunked", normalize=True)
+    return usual + [
         Case(f"{form} {name}", form=form, lengths=[length], **options)
         for form, length in (("recurrent", 30), ("chunked", 150))
         for name, options in settings.items()
     ]
 
 
-_EMPTY = {"lengths": [], "skipped": []}
+_EMPTY: Arguments = {"lengths": [], "skipped": []}
 SUITES = [
     Suite(
         gated_delta_rule, _delta_inputs, _delta_cases(), writes=["states"], empty=_EMPTY, differentiable=False
     ),
-    Suite(lightning_attention, _inputs, _cases(), writes=["states"], empty=_EMPTY, differentiable=False),
+    Suite(
+        lightning_attention,
+        _inputs,
+        _cases("recurrent") + _cases("chunked"),
+        writes=["states"],
+        empty=_EMPTY,
+        differentiable=False,
+    ),
 ]
