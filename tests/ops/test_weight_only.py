@@ -95,14 +95,14 @@ def test_wrong_arguments_are_refused_by_name():
             attempt()
 
 
-def _int8(*shape):
-    return ops.quantize(torch.ones(shape), "int8")
+def _int8(*shape, device="cpu"):
+    return ops.quantize(torch.ones(shape, device=device), "int8")
 
 
 @pytest.mark.gpu
 def test_fp32_is_refused_on_a_gpu():
     with pytest.raises(TypeError, match="x must be bf16 or fp16"):
-        ops.linear(torch.ones(1, 64, device="cuda"), _int8(8, 64).to("cuda"))
+        ops.linear(torch.ones(1, 64, device="cuda"), _int8(8, 64, device="cuda"))
 
 
 @pytest.mark.gpu
