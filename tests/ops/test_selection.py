@@ -109,6 +109,13 @@ def test_caches_may_have_any_stride_order_that_they_share(options, device):
         call(k_cache=reordered(call["k_cache"], (0, 2, 1, 3)))
 
 
+def test_a_cache_in_another_format_is_told_the_supported_ones():
+    call = _sparse_call("cpu")
+    caches = {name: ops.quantize(call[name].nan_to_num(), "nvfp4") for name in ("k_cache", "v_cache")}
+    with pytest.raises(TypeError, match="k_cache must be in int8 or fp8 or uint4, not in nvfp4"):
+        call(**caches)
+
+
 @pytest.mark.parametrize("block", [1, 8])
 def test_repeated_choices_and_wild_offsets_stay_inside_their_tensors(block, device):
     """Such a batch has no right answer, but a read of the NaN around a cache would show."""

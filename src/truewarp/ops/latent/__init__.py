@@ -112,9 +112,9 @@ def latent_attention(
     because a model takes it from its heads' size before absorption. The other arguments are those of
     `paged_attention`. A head's bits do not depend on the number of heads either.
 
-    On a CPU the reference runs, without the same-bits promise. Gradients come from the reference, in
-    quadratic memory, and need a 16-bit cache. As in `attention`, an infinite or NaN key can spoil earlier
-    queries of its own request.
+    On a CPU the reference runs, without the same-bits promise. Gradients come from the reference, and
+    need a 16-bit cache. As in `attention`, an infinite or NaN key can spoil earlier queries of its own
+    request.
     """
     check_tensor("q", q, ("tokens", "heads", CACHE_WIDTH), _DTYPES)
     parts = _check_cache(cache, q)

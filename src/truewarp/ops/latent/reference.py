@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import torch
@@ -5,6 +6,7 @@ from torch import Tensor
 
 from truewarp.ops.precision import widen
 from truewarp.ops.quantization.reference import quantize
+from truewarp.ops.query_blocks import in_blocks
 
 LATENT_WIDTH, ROTARY_WIDTH = 512, 64
 CACHE_WIDTH = LATENT_WIDTH + ROTARY_WIDTH
@@ -25,8 +27,12 @@ def products(q: Tensor, history: Tensor) -> Tensor:
     return widen(q).contiguous() @ widen(history).contiguous().T
 
 
-def _attend(q: Tensor, history: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """Attend within one request, all of whose queries see a key."""
+def _attend(
+    queries: int, causal: bool, scale: float, rows: slice, q: Tensor, history: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attend with some `rows` of a request's `queries`, all of which see a key."""
+    if causal:
+        history = history[: len(history) - (queries - rows.stop)]
     scores = products(q, history) * scale
     if causal:
         future = torch.ones_like(scores[:, 0], dtype=torch.bool).triu(len(history) - len(q) + 1)
@@ -52,12 +58,10 @@ def latent_attention(
     spans = itertools.pairwise(cu_seqlens_q.clamp(0, len(q)).tolist())
     for (start, end), length, pages in zip(spans, kv_lengths.tolist(), page_table, strict=True):
         history = _history(cache, scales, block, pages, max(length, 0)).to(q.dtype)
-        if not len(history):
-            continue
-        for first in range(max(start, end - len(history)) if causal else start, end, _QUERIES_AT_ONCE):
-            rows = slice(first, min(first + _QUERIES_AT_ONCE, end))
-            seen = history[: len(history) - (end - rows.stop)] if causal else history
-            out[rows], lse[rows] = _attend(q[rows], seen, causal, scale)
+        first = max(start, end - len(history)) if causal else start
+        if len(history) and first < end:
+            attend = functools.partial(_attend, end - first, causal, scale)
+            out[first:end], lse[first:end] = in_blocks(attend, _QUERIES_AT_ONCE, q[first:end], history)
     return out, lse
 
 

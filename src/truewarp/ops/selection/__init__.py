@@ -15,6 +15,7 @@ from truewarp.ops.checks import (
     result,
 )
 from truewarp.ops.dispatch import Operator
+from truewarp.ops.kv_cache.formats import CODES
 from truewarp.ops.latent.reference import CACHE_WIDTH, LATENT_WIDTH
 from truewarp.ops.quantization import Quantized
 from truewarp.ops.selection import pages, reference
@@ -68,6 +69,8 @@ def _check_cache(name: str, cache: Any, shape: tuple[int | str, ...], q: Tensor)
     if not isinstance(cache, Quantized):
         check_tensor(name, cache, shape, (q.dtype,), q.device)
         return "", 0, cache, None, None
+    if cache.format not in CODES:
+        raise TypeError(f"{name} must be in {' or '.join(CODES)}, not in {cache.format}")
     if cache.block[0] != 1 or cache.hadamard or cache.order is not None or cache.global_scales is not None:
         raise ValueError(f"{name} must have scales for each token, and no hadamard, order or global_scales")
     if cache.dtype != q.dtype:
@@ -121,7 +124,7 @@ def sparse_attention(
 
     With `v_cache=None`, `k_cache` is a latent cache, and `q`, `scale` and the result are as for
     `latent_attention`. The tensors of the caches must all have their pages, slots and heads in the same
-    arrangement. Gradients come from the reference, in quadratic memory.
+    arrangement. Gradients come from the reference.
     """
     caches = _check_caches(q, k_cache, v_cache)
     if not k_cache.shape[0] or not k_cache.shape[1]:

@@ -8,6 +8,7 @@ from torch.nn import functional
 from truewarp.ops.latent.reference import LATENT_WIDTH
 from truewarp.ops.precision import widen
 from truewarp.ops.quantization import Quantized, dequantize
+from truewarp.ops.query_blocks import in_blocks, queries_at_once
 
 
 def top_k(scores: Tensor, lengths: Tensor | None, k: int) -> Tensor:
@@ -70,15 +71,25 @@ def sparse_attention(
         k, v = k[:, :, None], k[:, :, None, :LATENT_WIDTH]
     out, lse = torch.zeros_like(q[..., : v.shape[-1]]), torch.full_like(widen(q[..., 0]), -torch.inf)
     owners, counts = keys_seen(len(q), cu_seqlens_q, kv_lengths, page_table.shape[1] * k.shape[1], causal)
-    for request in range(len(page_table)):
-        if not len(rows := ((owners == request) & (counts > 0)).nonzero()[:, 0]):
-            continue
-        positions = torch.arange(max(counts[rows].tolist()), device=q.device)
-        places = page_table[request, positions // k.shape[1]].clamp(0, len(k) - 1), positions % k.shape[1]
+
+    def attend(
+        rows: slice, q: Tensor, keys: Tensor, values: Tensor, chosen: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(len(keys), device=q.device)
         # Choices that name no block all mark a spare one at the end.
         spare, choices = len(positions) // block + 1, chosen[rows].long()
         marked = choices.new_zeros((*choices.shape[:2], spare + 1), dtype=torch.bool)
         marked.scatter_(2, choices.where((choices >= 0) & (choices < spare), spare), True)
         seen = marked[..., positions // block] & (positions < counts[rows, None, None])
-        out[rows], lse[rows] = _attend(q[rows], k[places], v[places], seen, scale)
+        return _attend(q, keys, values, seen, scale)
+
+    for request in range(len(page_table)):
+        if not len(rows := ((owners == request) & (counts > 0)).nonzero()[:, 0]):
+            continue
+        positions = torch.arange(max(counts[rows].tolist()), device=q.device)
+        places = page_table[request, positions // k.shape[1]].clamp(0, len(k) - 1), positions % k.shape[1]
+        size = queries_at_once(q.shape[1], len(positions))
+        out[rows], lse[rows] = in_blocks(
+            attend, size, q[rows], k[places], v[places], chosen[rows], counts[rows]
+        )
     return out, lse

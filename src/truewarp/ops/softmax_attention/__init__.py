@@ -165,7 +165,7 @@ def attention(
     - `parents`, [tokens], makes each request's queries a draft tree, whose keys are the request's last, in
       the same order. Each names an earlier query of its request, counted from the first, or is -1. A node
       sees the prefix, its ancestors and itself, and gets the bits of decoding that path. A tree's gradients
-      come from the reference, in quadratic memory.
+      come from the reference.
     - `soft_cap` turns each scaled score s into `soft_cap * tanh(s / soft_cap)`.
     - `sinks`, [heads], adds to every softmax of a head one more score, whose value is zero. It is neither
       scaled nor capped, and counts in the log-sum-exp.
@@ -220,7 +220,7 @@ def paged_attention(
     `page_table[b, i // page_size]`. Nothing past a request's length is read. One call may mix prefill
     and decode. A page id outside the cache is clamped into it, and a length to the table's width.
 
-    Its gradients come from the reference, in quadratic memory. Train with `attention`.
+    Its gradients come from the reference, which is slow. Train with `attention`.
 
     Caches that are `Quantized`, as `write_kv` describes, give the bits of their dequantised copies, and no
     gradients. On int8 ones, `int8_products="qk"` quantises each head of `q` and takes exact integer scores.

@@ -72,13 +72,15 @@ def _make_paged(draw: Draw, page_size: int = 16, **parameters: Any) -> Arguments
     return paginate(draw, _make_packed(draw, **parameters), page_size)
 
 
-def _on_tensor_cores(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _on_tensor_cores(
+    q: Tensor, k: Tensor, v: Tensor, *rest: Any, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Attend within one request as the reference does, but take the log-sum-exp from 16-bit products."""
-    out, lse = _attend_in_fp32(q, k, v, *rest)
+    out, lse = _attend_in_fp32(q, k, v, *rest, dtype=dtype)
     if not q.is_cuda or q.dtype == torch.float32:
         return out, lse
     # cuBLAS leaves the tensor cores for a thin or ragged product, so both sides are padded to whole tiles.
-    rows, keys = (functional.pad(x, (0, 0, 0, 0, 0, -len(x) % 64)) for x in (q, k))
+    rows, keys = (functional.pad(x, (0, 0, 0, 0, 0, -len(x) % 64)) for x in (q, k.to(q.dtype)))
     keys = keys.repeat_interleave(q.shape[1] // k.shape[1], 1)
     scores = torch.bmm(rows.transpose(0, 1), keys.permute(1, 2, 0), out_dtype=torch.float32)
     return out, reference.logits(scores[:, : len(q), : len(k)], *rest).logsumexp(-1).T
