@@ -48,7 +48,7 @@ def logits(products: Tensor, seen: Tensor, scale: float, masks: Masks) -> Tensor
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float, masks: Masks, dtype: torch.dtype
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float, masks: Masks, *, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Attend with queries that all see a key. `k` and `v` have been widened from `dtype`."""
     groups = (k.shape[1], -1)
