@@ -30,9 +30,11 @@ def test_the_delta_rule_is_that_of_qwen3_next(device, form):
     theirs = getattr(modeling, f"torch_{form.removesuffix('ed')}_gated_delta_rule")
     dtype, tolerance = (torch.float32, 2e-6) if form == "recurrent" else (torch.float16, 1e-3)
     call = _call("gated_delta_rule", device, dtype, lengths=[100], heads=(2, 4), form=form)
+    # Older releases leave it to their layer to repeat the key heads.
+    repeated = call.map(lambda heads: heads.repeat_interleave(2, 1), ["q", "k"])
     # Where fla-core is installed, the decorator would hand the call to it.
     out, state = inspect.unwrap(theirs)(
-        *(call[name][None].float() for name in ("q", "k", "v", "log_decay", "beta")),
+        *(repeated[name][None].float() for name in ("q", "k", "v", "log_decay", "beta")),
         initial_state=call["states"].mT.clone(),
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
