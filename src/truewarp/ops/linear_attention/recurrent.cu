@@ -7,7 +7,12 @@ namespace truewarp::linear_attention {
 namespace {
 
 constexpr int kThreads = 128, kRows = 4, kRowsPerBlock = kThreads / kLanesPerRow * kRows;
+// How far ahead of its own state a block prefetches one. From some 10 MiB on, the cache loses what came
+// early.
+constexpr int64_t kBytesAhead = 2 << 20;
 constexpr float kNormEps = 1e-6f;
+
+__device__ __forceinline__ int row_in_block() { return threadIdx.x / kLanesPerRow * kRows; }
 
 // A tensor of [tokens or slots, heads, rows, columns] that may lack some of those dimensions.
 template <typename T>
@@ -30,10 +35,15 @@ struct Operands {
   Strided<T> q, k, v, beta, out;
   Strided<float> log_decay, states;
 
-  __device__ Operands from(uint32_t head, uint32_t key_head, int row) const {
-    const int column = first_column();
-    return {q.from(key_head, 0, column),   k.from(key_head, 0, column), v.from(head, row, 0),
-            beta.from(head, 0, 0),         out.from(head, row, 0),      log_decay.from(head, 0, 0),
+  // A thread's own part, in a block whose rows begin at `first_row`. Of the output it has one row.
+  __device__ Operands from(uint32_t head, uint32_t key_head, int first_row) const {
+    const int row = first_row + row_in_block(), column = first_column();
+    return {q.from(key_head, 0, column),
+            k.from(key_head, 0, column),
+            v.from(head, row, 0),
+            beta.from(head, 0, 0),
+            out.from(head, first_row + threadIdx.x % kRowsPerBlock, 0),
+            log_decay.from(head, 0, 0),
             states.from(head, row, column)};
   }
 };
@@ -41,7 +51,9 @@ struct Operands {
 template <typename T>
 struct Problem {
   Operands<T> operands;
-  int64_t tokens, slot_count;
+  int64_t tokens;
+  uint64_t slot_count;
+  uint32_t requests, requests_ahead;
   float scale;
   bool normalize, is_delta_rule;
   Divisor blocks_per_head, heads, heads_per_key;
@@ -100,30 +112,42 @@ __device__ __forceinline__ float advance(const Problem<T>& problem, const Token<
   return read * q_scale;
 }
 
+// Stores what the block's rows read from one warp, as whole sectors, which spares the cache a read of each.
+template <typename T>
+__device__ __forceinline__ void store_reads(const Strided<T>& out, int64_t token, float read) {
+  // With two buffers, one barrier a token is enough.
+  __shared__ float reads[2][kRowsPerBlock];
+  if (threadIdx.x % kLanesPerRow < kRows)
+    reads[token % 2][row_in_block() + threadIdx.x % kLanesPerRow] = read;
+  __syncthreads();
+  if (threadIdx.x < kRowsPerBlock) *out.at(token) = static_cast<T>(reads[token % 2][threadIdx.x]);
+}
+
 template <typename T, int kDim, bool kAligned>
-__global__ void __launch_bounds__(kThreads) recurrent_kernel(const __grid_constant__ Problem<T> problem) {
+__global__ void __launch_bounds__(kThreads, 4) recurrent_kernel(const __grid_constant__ Problem<T> problem) {
   const uint32_t matrix = blockIdx.x / problem.blocks_per_head;
   const uint32_t request = matrix / problem.heads, head = matrix % problem.heads;
-  const int first_row =
-      blockIdx.x % problem.blocks_per_head * kRowsPerBlock + threadIdx.x / kLanesPerRow * kRows;
-  const int lane = threadIdx.x % kLanesPerRow;
+  const uint32_t later = request + problem.requests_ahead;
+  const int first_row = blockIdx.x % problem.blocks_per_head * kRowsPerBlock;
   const Operands<T> own = problem.operands.from(head, head / problem.heads_per_key, first_row);
-  const StoredIndex stored_slot(problem.slots, request), stored_start(problem.cu_seqlens, request),
-      stored_end(problem.cu_seqlens, request + 1);
+  const StoredIndex stored[] = {{problem.slots, request},
+                                {problem.cu_seqlens, request},
+                                {problem.cu_seqlens, request + 1},
+                                {problem.slots, later < problem.requests ? later : request}};
 
   scheduling_fence();
   await_inputs();
-  const LoadedIndex indices[] = {stored_slot.load(), stored_start.load(), stored_end.load()};
+  const LoadedIndex loaded[] = {stored[0].load(), stored[1].load(), stored[2].load(), stored[3].load()};
   // Any earlier, and several kernels' blocks would pile up unevenly on the multiprocessors.
   admit_next_kernel();
   scheduling_fence();
-  const uint64_t slot = indices[0].value();
-  const int64_t start = clamp(indices[1].value(), 0, problem.tokens);
-  const int64_t end = clamp(indices[2].value(), start, problem.tokens);
-  if (start == end || slot >= static_cast<uint64_t>(problem.slot_count)) {
+  const uint64_t slot = loaded[0].value(), later_slot = loaded[3].value();
+  const int64_t start = clamp(loaded[1].value(), 0, problem.tokens);
+  const int64_t end = clamp(loaded[2].value(), start, problem.tokens);
+  if (start == end || slot >= problem.slot_count) {
 #pragma unroll 1
-    for (int64_t token = start; token < end && lane < kRows; ++token)
-      *own.out.at(token, lane) = static_cast<T>(0.0f);
+    for (int64_t token = start; token < end && threadIdx.x < kRowsPerBlock; ++token)
+      *own.out.at(token) = static_cast<T>(0.0f);
     return;
   }
 
@@ -133,12 +157,16 @@ __global__ void __launch_bounds__(kThreads) recurrent_kernel(const __grid_consta
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
     state[row].template load<kAligned>(own.states.at(slot, row), own.states.column);
+  // This wins back the bandwidth that slots out of order would cost. Each lane takes one sector of a row.
+  if (kAligned && later_slot != slot && later_slot < problem.slot_count && 2 * first_column() < kDim) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) prefetch_sector(own.states.at(later_slot, row) + first_column());
+  }
 #pragma unroll 1
   for (int64_t token = start; token < end; ++token) {
     const Token<T, kDim> current = next;
     if (token + 1 < end) next.template load<kAligned>(own, token + 1, problem.is_delta_rule);
-    const float read = advance(problem, current, state);
-    if (lane < kRows) *own.out.at(token, lane) = static_cast<T>(read);
+    store_reads(own.out, token, advance(problem, current, state));
   }
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
@@ -167,12 +195,16 @@ void recurrent_linear_attention(Tensor q, Tensor k, Tensor v, Tensor log_decay, 
                                 Tensor states) {
   const int64_t heads = v.size(1), blocks_per_head = v.size(2) / kRowsPerBlock;
   const int64_t blocks = slots.size(0) * heads * blocks_per_head;
+  const int64_t state_bytes = heads * v.size(2) * q.size(2) * sizeof(float);
+  const uint32_t requests_ahead = state_bytes > 2 * kBytesAhead ? 0 : ceil_div(kBytesAhead, state_bytes);
   if (blocks > INT32_MAX) TVM_FFI_THROW(ValueError) << "slots has too many requests for one call";
   switch_float(q, [&](auto element) {
     using T = decltype(element);
     const Problem<T> problem{describe<T>(q, k, v, log_decay, beta, out, states),
                              q.size(0),
-                             states.size(0),
+                             static_cast<uint64_t>(states.size(0)),
+                             static_cast<uint32_t>(slots.size(0)),
+                             requests_ahead,
                              static_cast<float>(scale),
                              normalize,
                              beta.has_value(),
