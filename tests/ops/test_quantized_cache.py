@@ -146,6 +146,15 @@ def test_wild_pages_and_lengths_are_clamped(device, format):
     assert difference(call(), call(**decoded)) is None
 
 
+@pytest.mark.parametrize("size", [2.0**-120, 2.0**108, 2.0**118])
+def test_values_of_any_size_decode_exactly(device, size):
+    call = _attention(device)
+    call["v_cache"].scales.mul_(size)
+    decoded = {name: decode(*parts_of(call[name]), torch.bfloat16) for name in CACHES}
+    assert call()[0].isfinite().all()
+    assert difference(call(), call(**decoded)) is None
+
+
 @pytest.mark.parametrize("products", ["qk", "qk_pv"])
 def test_int8_products_are_close_to_the_plain_ones_but_not_them(device, products):
     call = _attention(device)

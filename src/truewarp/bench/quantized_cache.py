@@ -44,9 +44,9 @@ JUDGED = [Work(format, "decode", 64, 4096) for format in ("int8", "fp8")]
 
 
 def works() -> list[Work]:
-    batches = [("decode", requests, 4096) for requests in (1, 8, 64)]
-    batches += [("prefill", 4, 4096), ("write", 64, 1), ("write", 4, 4096)]
+    batches = [("decode", 1, 4096), ("decode", 8, 4096), ("decode", 64, 4096), ("prefill", 4, 4096)]
     found = [Work(format, *batch) for format, batch in itertools.product(CODES, batches)]
+    found += [Work("int8", "write", 64, 1), Work("int8", "write", 4, 4096)]
     return found + [Work("int8", "prefill", 4, 4096, products) for products in ("qk", "qk_pv")]
 
 

@@ -69,7 +69,7 @@ def attention(
 
     hopper_kernel = device.is_hopper and native.hopper_kernel("hopper_attention", q.device)
     if hopper_kernel and q.dtype != torch.float32 and dim <= _MAX_HOPPER_HEAD_SIZE and not int8_products:
-        spread = schedule.spread_on_hopper(sizes, device, trees=parents is not None)
+        spread = schedule.spread_on_hopper(sizes, device, trees=parents is not None, quantized=bool(coding))
         partials, parts_used = _workspace(q, (spread.parts, tokens, heads, record), spread.parts)
         ticket = q.new_empty(1, dtype=torch.int32) if spread.ticketed else None
         arguments = (

@@ -49,14 +49,14 @@ class Spread(NamedTuple):
     ticketed: bool
 
 
-def spread_on_hopper(sizes: Sizes, gpu: Gpu, *, trees: bool = False) -> Spread:
+def spread_on_hopper(sizes: Sizes, gpu: Gpu, *, trees: bool = False, quantized: bool = False) -> Spread:
     wide, full_tiles = sizes.queries * sizes.group > 32, sizes.full_tiles(128)
     if trees and 2 * full_tiles < gpu.multiprocessors:
         wide = False  # An item reads the last keys once for each of its nodes, so fewer nodes end sooner.
     waves = max(full_tiles, sizes.ragged_tiles()) / gpu.multiprocessors
     # Splitting evens out ragged lengths, and costs a store and a load of each part. The more items there
-    # are already, the longer each may be.
-    lead_keys = 1024 if wide else 512 << min(int(waves).bit_length(), 3)
+    # are already, the longer each may be. A quantised cache's keys pass about twice as quickly.
+    lead_keys = 1024 if wide else 512 << min(int(waves * (1 + quantized)).bit_length(), 3)
     busy_unsplit = wide and 2 * full_tiles >= gpu.multiprocessors
     parts = 1 if busy_unsplit or sizes.keys <= lead_keys else sizes.most_parts()
     return Spread(wide, parts, lead_keys, ticketed=waves * parts > 1)

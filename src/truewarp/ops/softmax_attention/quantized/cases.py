@@ -11,6 +11,7 @@ from truewarp.ops.quantization.quantized import Quantized
 from truewarp.ops.softmax_attention import cases, paged_attention
 from truewarp.ops.verification.invariance import in_any_layout, on_any_threads, select
 from truewarp.ops.verification.suite import BF16, FP16, FP32, Arguments, Call, Case, Comparisons, Draw, Suite
+from truewarp.ops.verification.views import reordered
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -38,6 +39,10 @@ def _as_dequantized(call: Call) -> Comparisons:
     yield "the dequantised cache", call(), call(**decoded)
 
 
+def _with_each_heads_tokens_together(call: Call) -> Comparisons:
+    yield "the engine's layout", call.map(lambda part: reordered(part, (0, 2, 1, 3)), _CACHES)(), call()
+
+
 def _as_dequantized_on_other_gpus(call: Call) -> Comparisons:
     if call.draw.device.type != "cuda":
         return
@@ -61,7 +66,7 @@ def _in_prefill_or_decode(call: Call) -> Comparisons:
 
 _USUAL: dict[str, Any] = {"heads": (8, 2), "dim": 128, "dtypes": BF16}
 _THREES: dict[str, Any] = {"heads": (6, 2), "dim": 64, "dtypes": FP16}
-_SAME = (_as_dequantized, cases._with_any_hints)
+_SAME = (_as_dequantized, _with_each_heads_tokens_together, cases._with_any_hints)
 # Triton compiles for seconds for each format, head size and mask, so few cases go through it.
 _EVERYWHERE = (*_SAME, _as_dequantized_on_other_gpus)
 _FEW = [(1, 17), (3, 140)]

@@ -3,17 +3,16 @@
 
 #include "../producer.cuh"
 #include "codes.cuh"
+#include "truewarp/cuda/shares.cuh"
 
 namespace truewarp::hopper {
 
-// Starts a copy of the first `bytes` of an aligned word, with zeros for the rest.
-__device__ __forceinline__ void copy_word(uint32_t target, const void* source, uint32_t bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
+// Starts a copy of `kBytes` aligned bytes, of which those past the first `read` become zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_bytes(void* target, const void* source, uint32_t read = kBytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source),
+               "n"(kBytes), "r"(read)
                : "memory");
-}
-
-__device__ __forceinline__ void prefetch_nearby(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Holds the phase open until that many more bytes have landed. It is no arrival.
@@ -72,9 +71,16 @@ class CodeLoader {
   template <int kRowBytes>
   __device__ void copy_tile(const Work& work, int tile) {
     const uint32_t first = lane() * kOwnKeys;
-    const Key key = find(work, tile * kTileKeys + first);
-    const uint32_t later = min((tile + 2) * kTileKeys + first, work.keys - 1);
-    prefetch_nearby(problem_.page_table.address(work.request, later / problem_.by_page_size));
+    const auto look_up = [&](int tile) {
+      const uint32_t key = min(tile * kTileKeys + first, work.keys - 1);
+      const IndexArray& table = problem_.page_table;
+      return StoredIndex(table.address(work.request, key / problem_.by_page_size), !table.wide).load();
+    };
+    if (tile == work.first_tile) next_page_ = look_up(tile);
+    const Key key = {true, static_cast<int>(clamp(next_page_.value(), 0, problem_.last_page)),
+                     static_cast<int>((tile * kTileKeys + first) % problem_.by_page_size), work.kv_head};
+    // Loads return in order, so after this tile's scales the next lookup would take a whole trip to memory.
+    next_page_ = look_up(tile + 1);
     const int own = cache_.codes.offset(key.page, key.slot, key.head) >> cache_.unit_shift;
     await_room(false);
     problem_.box_keys == 8 ? copy_boxes<kRowBytes, 8>(own) : copy_boxes<kRowBytes, kMostBoxKeys>(own);
@@ -122,20 +128,30 @@ class CodeLoader {
   // Of `kCount` neighbours in one page, from `key` on.
   template <int kRowBytes, int kCount>
   __device__ void copy_scales(Strip<S::kDim>& strip, uint32_t row, Key key) const {
-    const auto copy = [&](const RowBytes& from, uint32_t bytes, uint32_t* words, uint8_t* shifts) {
-      const uint8_t* source = from.at(key.page, key.slot, key.head);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i, source += from.slot_stride) {
-        const uint32_t ahead = shifts ? reinterpret_cast<uintptr_t>(source) % sizeof(uint32_t) : 0;
-        copy_word(shared_address(words + row + i), source - ahead, key.exists ? ahead + bytes : 0);
-        if (shifts) shifts[row + i] = 8 * ahead;
-      }
-    };
     if constexpr (kRowBytes == S::kDim) {
-      copy(cache_.scales, sizeof(float), strip.scales, nullptr);
+      copy_per_key<sizeof(float), kCount>(cache_.scales, key, row, strip.scales, nullptr);
     } else {
-      copy(cache_.scales, sizeof(uint16_t), strip.scales, strip.scale_shifts);
-      copy(cache_.zeros, sizeof(uint8_t), strip.zeros, strip.zero_shifts);
+      copy_per_key<sizeof(uint16_t), kCount>(cache_.scales, key, row, strip.scales, strip.scale_places);
+      copy_per_key<sizeof(uint8_t), kCount>(cache_.zeros, key, row, strip.zeros, strip.zero_places);
+    }
+  }
+
+  template <int kBytes, int kCount>
+  __device__ static void copy_per_key(const RowBytes& from, Key key, uint32_t row, uint32_t* words,
+                                      uint8_t* places) {
+    constexpr int kWord = sizeof(uint32_t);
+    const uint8_t* source = from.at(key.page, key.slot, key.head);
+    if (kCount == 4 && from.in_fours) {
+      copy_bytes<4 * kBytes>(words + row, source);
+      if (kBytes < kWord)
+        *reinterpret_cast<uint32_t*>(places + row) = row * kWord * 0x01010101 + kBytes * 0x03020100;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, source += from.slot_stride) {
+      const uint32_t ahead = kBytes < kWord ? reinterpret_cast<uintptr_t>(source) % kWord : 0;
+      copy_bytes<kWord>(words + row + i, source - ahead, key.exists ? ahead + kBytes : 0);
+      if (kBytes < kWord) places[row + i] = (row + i) * kWord + ahead;
     }
   }
 
@@ -167,6 +183,7 @@ class CodeLoader {
   CodedShared<S>& shared_;
   const Operand operand_;
   Cursor<S::kStages> cursor_;
+  LoadedIndex next_page_ = {};
 };
 
 }  // namespace truewarp::hopper

@@ -9,7 +9,10 @@ RowBytes row_bytes_of(Tensor tensor) {
   const auto stride = [&](int i) {
     return tensor.size(i) > 1 ? tensor.stride(i) * tensor.dtype().bits / 8 : 0;
   };
-  return {static_cast<const uint8_t*>(tensor.data_ptr()), stride(0), stride(1), stride(2)};
+  const int64_t bytes = tensor.dtype().bits / 8,
+                starts = reinterpret_cast<intptr_t>(tensor.data_ptr()) | stride(0) | stride(2);
+  return {static_cast<const uint8_t*>(tensor.data_ptr()), stride(0), stride(1), stride(2),
+          stride(1) == bytes && starts % (4 * bytes) == 0};
 }
 
 CodedCache coded_cache(Tensor codes, Tensor scales, const MaybeTensor& zeros) {

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(Roles<S>::kThreads, 1)
   }
 }
 
-// The masked shapes serve every call, since they give the plain bits where nothing is masked.
+// A masked shape gives the plain bits where nothing is masked. Only decode gains enough from a plain one.
 template <typename T>
 void launch_coded(Tensor q, const CodedProblem& problem, bool wide) {
   const auto run = [&](auto shape) {
@@ -61,11 +61,14 @@ void launch_coded(Tensor q, const CodedProblem& problem, bool wide) {
     launch(attend_to_codes<T, S>, q, blocks_for<S>(q, problem), Roles<S>::kThreads, problem,
            sizeof(CodedShared<S>));
   };
-  if (problem.dim <= 64) {
-    wide ? run(Shape<64, true, true>{}) : run(Shape<64, false, true>{});
-  } else {
-    wide ? run(Shape<128, true, true>{}) : run(Shape<128, false, true>{});
-  }
+  const Masks& masks = problem.masks;
+  const bool masked =
+      masks.window || masks.cap_scale != 0.0f || masks.sinks || masks.ranges.data || masks.parents.data;
+  switch_flag(problem.dim <= 64, [&](auto is_small) {
+    constexpr int kDim = decltype(is_small)::value ? 64 : 128;
+    if (wide) return run(Shape<kDim, true, true>{});
+    masked ? run(Shape<kDim, false, true>{}) : run(Shape<kDim, false>{});
+  });
 }
 
 extern template void launch_coded<__nv_bfloat16>(Tensor, const CodedProblem&, bool);

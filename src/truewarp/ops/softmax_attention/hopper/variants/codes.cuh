@@ -19,6 +19,7 @@ enum class Coding { kInt8, kFp8, kUint4 };
 struct RowBytes {
   const uint8_t* data;
   int64_t page_stride, slot_stride, head_stride;
+  bool in_fours;  // Whether the elements of every four slots make one aligned run.
 
   TW_INLINE int64_t offset(int page, int slot, int head) const {
     return page * page_stride + slot * slot_stride + head * head_stride;
@@ -46,9 +47,9 @@ template <int kDim>
 struct Strip {
   uint8_t codes[kStripRows * kDim];
   // An asynchronous copy moves at least four bytes, so uint4's narrow scales and zeros come in the aligned
-  // words that hold them. The shifts take them out.
+  // words that hold them. The places say at which byte each row's lies.
   uint32_t scales[kStripRows], zeros[kStripRows];
-  uint8_t scale_shifts[kStripRows], zero_shifts[kStripRows];
+  uint8_t scale_places[kStripRows], zero_places[kStripRows];
 };
 
 // Rows of `kRowBytes` follow each other, with the copy engine's swizzle of that width.
