@@ -15,6 +15,7 @@ from truewarp.ops.verification.views import misaligned
 
 _FAR = 2**31
 _ARENA = _FAR + 2**22
+_OTHER_CACHE = {"k_cache": "v_cache", "v_cache": "k_cache"}
 
 
 @pytest.fixture
@@ -55,7 +56,12 @@ def test_offsets_past_32_bits(typical, arena):
                 continue
             for dimension in (dimension for dimension, size in enumerate(tensor.shape) if size > 1):
                 far = _spread(tensor, dimension, memory)
-                outputs = call.fresh().replace(**{name: far}).invoke()
+                spread = {name: far}
+                if typical.suite.name == "sparse_attention" and name in _OTHER_CACHE:
+                    # It needs its two caches arranged alike.
+                    other = _OTHER_CACHE[name]
+                    spread[other] = _spread(call[other], dimension, memory[2**21 :])
+                outputs = call.fresh().replace(**spread).invoke()
                 assert difference(outputs, expected) is None, (name, dimension)
                 if name == "out":
                     far.fill_(torch.nan)

@@ -18,6 +18,7 @@ from truewarp.ops.quantization.quantized import Quantized
 from truewarp.ops.weight_only import reference
 from truewarp.ops.weight_only.stored import SCHEMA, Decode, Stored
 
+_VECTOR_BYTES = 16
 _GATHER_COLUMNS = Operator(
     "gather_columns",
     inputs="Tensor x, Tensor order",
@@ -117,11 +118,14 @@ class Kernels:
         kernels = _gpu_kernels(self._name, self._module, x.device)
         table = self._table(operands[3], x.device) if self._table else None
         arguments = (*operands, gate is not None, fp32_out, out, table)
-        for kernel in kernels:
-            if kernel(x, values, *arguments):
-                return
-        # A view with gaps or an odd start is copied, still packed.
-        copy = values.clone(memory_format=torch.contiguous_format)
+        if values.untyped_storage().nbytes() % _VECTOR_BYTES == 0:
+            for kernel in kernels:
+                if kernel(x, values, *arguments):
+                    return
+        # A view with gaps or an odd start is copied, still packed. So is memory that ends within a vector,
+        # for which compute-sanitizer reports the kernels' partial copy as a read of the whole.
+        room = values.new_empty(values.numel() + -values.numel() % _VECTOR_BYTES)
+        copy = room[: values.numel()].view(values.shape).copy_(values)
         taken = any(kernel(x, copy, *arguments) for kernel in kernels)
         assert taken
 
