@@ -167,5 +167,7 @@ def test_attention_refuses_what_a_quantised_cache_cannot_do():
         _attention("cpu", int8_products=True)()
     with pytest.raises(ValueError, match="only supported with caches that are Quantized in int8"):
         _attention("cpu", format="fp8", int8_products="qk")()
+    with pytest.raises(ValueError, match="supports head sizes 64 and 128, not 24"):
+        _attention("cpu", dim=24, int8_products="qk")()
     with pytest.raises(ValueError, match="q requires grad"):
         _attention("cpu").map(torch.Tensor.requires_grad_, ["q"])()

@@ -224,7 +224,8 @@ def paged_attention(
 
     Caches that are `Quantized`, as `write_kv` describes, give the bits of their dequantised copies, and no
     gradients. On int8 ones, `int8_products="qk"` quantises each head of `q` and takes exact integer scores.
-    `"qk_pv"` also quantises the weights, in runs of 64 keys. On a CPU those two are outside the promise.
+    `"qk_pv"` also quantises the weights, in runs of 64 keys. Those two take heads of 64 and 128, and on a
+    CPU are outside the promise.
     """
     requests = _check_queries(q, cu_seqlens_q)
     check_caches(k_cache, v_cache, ("pages", "page_size", "heads", q.shape[2]), q)

@@ -51,8 +51,7 @@ def attention(
         return
     requests, kv_heads = cu_seqlens_q.shape[0] - 1, k.shape[-2]
     int8_products = coding.int8_products if coding else ""
-    # An integer matrix instruction sums over at least 32 channels.
-    group, padded_dim = heads // kv_heads, schedule.pad_head(max(dim, 32) if int8_products else dim)
+    group, padded_dim = heads // kv_heads, schedule.pad_head(dim)
     key_capacity = k.shape[0] if page_table is None else k.shape[1] * page_table.shape[1]
     if max(tokens * group, key_capacity) > _MAX_POSITIONS:
         raise ValueError(f"attention takes at most {_MAX_POSITIONS} keys, and as many queries per KV head")
@@ -95,7 +94,7 @@ def attention(
         page_table = page_table if page_table.stride(1) == 1 else page_table.contiguous()
     tile = schedule.choose_tile(padded_dim, q.dtype, device)
     if int8_products:
-        tile = schedule.Tile(64, WEIGHT_RUN, warps=4, stages=2 if padded_dim <= 128 else 1)
+        tile = schedule.Tile(64, WEIGHT_RUN, warps=4, stages=2)
     if k.dtype == torch.float8_e4m3fn:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
     parts, workers = schedule.choose_split(sizes, tile, device)

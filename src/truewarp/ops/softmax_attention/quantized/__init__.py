@@ -21,6 +21,9 @@ def check_coding(q: Tensor, k_cache: Any, v_cache: Any, sinks: Any, int8_product
             raise ValueError(f"int8_products must be None, 'qk' or 'qk_pv', not {int8_products!r}")
         if not isinstance(k_cache, Quantized) or k_cache.format != "int8":
             raise ValueError("int8_products is only supported with caches that are Quantized in int8")
+        # At a head size of 24, Triton 3.6 compiled integer products that gave wrong scores on Hopper.
+        if q.shape[2] not in (64, 128):
+            raise ValueError(f"int8_products supports head sizes 64 and 128, not {q.shape[2]}")
     if not isinstance(k_cache, Quantized):
         return None
     refuse_gradients(q=q, sinks=sinks)

@@ -110,7 +110,8 @@ def _product_cases(products: str) -> list[Case]:
     options: dict[str, Any] = {"format": "int8", "int8_products": products}
     return [
         Case(f"{products} mixed", requests=cases._MIXED + cases._KEYLESS, **options, **_USUAL),
-        Case(f"{products} window", requests=_FEW, window=70, heads=(3, 1), dim=24, dtypes=FP16, **options),
+        Case(f"{products} window", requests=_FEW, window=70, heads=(3, 1), dim=64, dtypes=FP16, **options),
+        Case(f"{products} wide window", requests=_FEW, window=70, **options, **_on_a_gpu(_USUAL)),
         _prompt(f"{products} prompt", 2100, cases._with_any_hints, **options, **_on_a_gpu(_USUAL)),
     ]
 
