@@ -77,7 +77,7 @@ void latent_attention(Tensor q, Tensor cache, MaybeTensor scales, int block, Ten
   problem.partials = data_of<float>(partials);
   problem.parts_used = data_of<int>(parts_used);
   problem.ticket = data_of<uint32_t>(ticket);
-  problem.is_one_wave = !problem.ticket;
+  problem.is_light = 4 * parked.size(0) <= 3 * multiprocessors(q);
 
   if (problem.ticket) launch(clear<uint32_t>, q, 1, 1, problem.ticket);
   const auto run = q.dtype().code == kDLBfloat ? launch_attention<__nv_bfloat16> : launch_attention<__half>;

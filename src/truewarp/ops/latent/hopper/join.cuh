@@ -45,8 +45,8 @@ __device__ __forceinline__ void join_vector(const Problem& problem, int token, i
 
 template <typename T>
 __global__ void __launch_bounds__(kJoinThreads, 8) join(const __grid_constant__ Problem problem) {
-  admit_next_kernel();
   await_inputs();
+  admit_next_kernel();
   const int token = blockIdx.x, parts = min(problem.parts_used[token], problem.parts);
   if (parts <= 1) return;
   for (int piece = blockIdx.y; piece < problem.heads * kJoinPieces; piece += gridDim.y)

@@ -47,7 +47,7 @@ class Loader {
     const int first = uniform(work.first_tile), end = uniform(work.end_tile);
     // The L2 cache is better spent on parked values, unless another block will want these keys later. Two
     // blocks that start together stay in step.
-    const bool in_step = first == 0 || problem_.is_one_wave;
+    const bool in_step = first == 0 || !problem_.ticket;
     const Reuse reuse = uniform(work.rows) <= (in_step ? 2 * kRows : kRows) ? Reuse::kNever : Reuse::kUsual;
     const auto own_key = [&](int tile) {
       return find_key(work,
@@ -65,7 +65,6 @@ class Loader {
         load_scales(first_scales, key, lane() / kWarpRows * 2);
         load_scales(rotary_scale, key, 2 * kHalfSlabs);
         if (tile > first) decode_half(2, second_scales);
-        prefetch_codes(next);
       }
       request_half<1>(key, reuse);
       if constexpr (kQuantized) {
@@ -105,7 +104,7 @@ class Loader {
       if (kHalf == 0) {
         load_box(shared_address(own_part<1>(rotary)) + kQuantized * kRotaryBytes / 2, problem_.rotary_map,
                  at + 2 * half_units, arrived, reuse);
-        if (!kQuantized && problem_.is_one_wave) prefetch_box(problem_.half_map, at + half_units, reuse);
+        if (!kQuantized && problem_.is_light) prefetch_box(problem_.half_map, at + half_units, reuse);
       }
     }
     half_.advance();
@@ -162,14 +161,6 @@ class Loader {
       const int64_t block = (first_slab + i) >> cache_.block_shift;
       scales[i] = key.slot >= 0 ? scales_of(key)[block * cache_.scale_block_stride] : 0.0f;
     }
-  }
-
-  // Decoding holds the buffers for so long that too few of them would be in flight.
-  __device__ void prefetch_codes(Key key) const {
-    prefetch_sector(scales_of(key));
-    const bool is_dense = cache_.mapped && cache_.slot_bytes == kCacheWidth;
-    if (is_dense && lane() == 0 && key.slot >= 0)
-      prefetch_bytes(cache_.data + offset_of(key), kWarpRows * kCacheWidth);
   }
 
   // Decodes the half that was requested `back` requests ago, and with a `rotary_scale` the rotary keys too.

@@ -46,8 +46,8 @@ struct Problem {
   float* partials;   // [parts, tokens, heads, kRecord]
   int* parts_used;   // [tokens]
   uint32_t* ticket;  // Counts the items handed out. Without it, blocks take them in turn.
-  // No block has a second item, so the time of a tile matters and the bandwidth does not.
-  bool is_one_wave;
+  // The work leaves multiprocessors idle, so the time of a tile matters and the bandwidth does not.
+  bool is_light;
 
   __device__ float* partial(int part, int token, int head) const {
     return partials + ((int64_t{part} * tokens + token) * heads + head) * kRecord;

@@ -102,8 +102,8 @@ class Summer {
     const float first = shrinks[own_row(0)], second = shrinks[own_row(1)];
     if (accumulate && __any_sync(kWholeWarp, first != 1.0f || second != 1.0f)) scale_rows(first, second);
     pin_values();
-    // A first half that waits holds up the loader, which only a single wave can afford.
-    if (half_ == 1 || problem_.is_one_wave) shared_.turn[half_][rotary_.stage].wait(rotary_.parity);
+    // A first half that waits holds up the loader, which only light work can afford.
+    if (half_ == 1 || problem_.is_light) shared_.turn[half_][rotary_.stage].wait(rotary_.parity);
 
     const uint64_t weights = operand<kTileKeys>(shared_.rotary[rotary_.stage]);
     const uint64_t latents = operand<kHalfWidth>(shared_.halves[stage_]);
