@@ -108,9 +108,9 @@ def latent_attention(
     """Return `softmax(scale * q @ rows.T) @ rows[:, :512]` over each request's rows, [tokens, heads, 512].
 
     `q` is [tokens, heads, 576]: the query times the keys' up-projection, and then the rotary query. `cache`
-    is as `write_latent` fills it, and a `Quantized` one is read as its `dequantize`. `scale` has no default,
-    because a model takes it from its heads' size before absorption. The other arguments are those of
-    `paged_attention`. A head's bits do not depend on the number of heads either.
+    is as `write_latent` fills it, and a `Quantized` one gives the bits of its `dequantize`. `scale` has no
+    default, because a model takes it from its heads' size before absorption. The other arguments are those
+    of `paged_attention`. A head's bits do not depend on the number of heads either.
 
     On a CPU the reference runs, without the same-bits promise. Gradients come from the reference, and
     need a 16-bit cache. As in `attention`, an infinite or NaN key can spoil earlier queries of its own

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truewarp.ops import gpu
 from truewarp.ops.dispatch import use_reference
 from truewarp.ops.latent import latent_attention, reference, write_latent
 from truewarp.ops.latent.reference import CACHE_WIDTH, LATENT_WIDTH, ROTARY_WIDTH
@@ -103,9 +102,6 @@ def _with_any_options(call: Call) -> Comparisons:
 
 
 def _as_dequantized(call: Call) -> Comparisons:
-    """Triton orders a product's terms by the width of what it loads, so its two kernels differ."""
-    if call["q"].is_cuda and not gpu.describe(call["q"].device).is_hopper:
-        return
     with use_reference():
         cache = dequantize(call["cache"])
     yield "the dequantized cache", call(), call(cache=cache)

@@ -45,7 +45,10 @@ def _load_keys(
         codes = _decode_fp8(keys) if keys.dtype == tl.uint8 else keys.to(tl.float32)
         blocks = (FIRST + tl.arange(0, WIDTH).to(tl.int64)) // BLOCK
         steps = tl.load(rows[:, None] + blocks[None, :] * scale_strides[2], mask=stored[:, None], other=0.0)
-        keys = (codes * steps).to(dtype)
+        # This move hides from Triton that it loaded bytes, for which it would reorder each product's terms.
+        keys = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [(codes * steps).to(dtype)], dtype, False, 2
+        )
     return keys
 
 
