@@ -30,15 +30,17 @@ def _indices(draw: Draw, values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=draw.device)
 
 
-def _paginate(draw: Draw, rows: Tensor, lengths: Tensor, page_size: int) -> Arguments:
-    """Scatter the rows over shuffled pages. Unused slots, and the page that pads the table, hold NaN."""
+def _paginate(draw: Draw, lengths: Tensor, page_size: int) -> Arguments:
+    """Draw keys in shuffled pages. Unused slots, and the page that pads the table, hold NaN."""
     counts = -(-lengths // page_size)
     pages = draw.permutation(int(counts.sum()) + 1)
     columns = torch.arange(max(counts.tolist(), default=0) + 1, device=draw.device)
     table = pages[-1].repeat(len(lengths), len(columns))
     table[columns < counts[:, None]] = pages[:-1]
-    cache = draw.poison(len(pages), page_size, CACHE_WIDTH)
-    cache.flatten(0, 1)[_slots(table, lengths, page_size)] = rows
+    cache = draw.normal(len(pages), page_size, CACHE_WIDTH)
+    unused = torch.ones_like(cache[..., :1], dtype=torch.bool)
+    unused.view(-1)[_slots(table, lengths, page_size)] = False
+    cache.masked_fill_(unused, torch.nan)
     return {"cache": cache, "page_table": table.int()}
 
 
@@ -57,7 +59,7 @@ def _make(
     **options: Any,
 ) -> Arguments:
     queries, keys = [request[0] for request in requests], [request[1] for request in requests]
-    paged = _paginate(draw, draw.normal(sum(keys), CACHE_WIDTH), _indices(draw, keys), page_size)
+    paged = _paginate(draw, _indices(draw, keys), page_size)
     if format:
         with use_reference():
             paged["cache"] = quantize(paged["cache"], format, block=(1, block))
@@ -91,7 +93,9 @@ def _in_pages_of_any_size(call: Call) -> Comparisons:
     usual, cache, lengths = call(), call["cache"], call["kv_lengths"]
     rows = cache.flatten(0, 1)[_slots(call["page_table"], lengths, cache.shape[1])]
     for page_size in (1, 7, 16, 48, 64, 256):
-        yield f"shuffled pages of {page_size}", call(**_paginate(call.draw, rows, lengths, page_size)), usual
+        paged = _paginate(call.draw, lengths, page_size)
+        paged["cache"].flatten(0, 1)[_slots(paged["page_table"], lengths, page_size)] = rows
+        yield f"shuffled pages of {page_size}", call(**paged), usual
 
 
 def _with_any_options(call: Call) -> Comparisons:

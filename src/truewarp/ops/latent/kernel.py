@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from truewarp.ops.latent.reference import LATENT_WIDTH, ROTARY_WIDTH
+from truewarp.ops.softmax_attention.quantized.kernel import _from_e4m3
 from truewarp.ops.softmax_attention.ragged import load_index, locate
 from truewarp.ops.softmax_attention.softmax import (
     absorb,
@@ -26,14 +27,6 @@ def _load_columns(rows, stride, wanted, FIRST: tl.constexpr, WIDTH: tl.constexpr
 
 
 @triton.jit
-def _decode_fp8(codes):
-    """By way of fp16, whose subnormal numbers then line up. Before sm_89 Triton has no such conversion."""
-    bits = codes.to(tl.uint16)
-    halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
-    return tl.where(bits & 0x7F == 0x7F, float("nan"), halves.to(tl.float32) * 256.0)
-
-
-@triton.jit
 def _load_keys(
     cache, strides, scales, scale_strides, page, slot, stored, dtype: tl.constexpr,
     BLOCK: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr,
@@ -42,13 +35,12 @@ def _load_keys(
     keys = _load_columns(cache + page * strides[0] + slot * strides[1], strides[2], stored, FIRST, WIDTH)
     if scales is not None:
         rows = scales + page * scale_strides[0] + slot * scale_strides[1]
-        codes = _decode_fp8(keys) if keys.dtype == tl.uint8 else keys.to(tl.float32)
+        codes = _from_e4m3(keys) if keys.dtype == tl.uint8 else keys.to(tl.float32)
         blocks = (FIRST + tl.arange(0, WIDTH).to(tl.int64)) // BLOCK
         steps = tl.load(rows[:, None] + blocks[None, :] * scale_strides[2], mask=stored[:, None], other=0.0)
+        keys = (codes * steps).to(dtype)
         # This move hides from Triton that it loaded bytes, for which it would reorder each product's terms.
-        keys = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [(codes * steps).to(dtype)], dtype, False, 2
-        )
+        keys = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [keys], keys.dtype, False, 2)
     return keys
 
 
@@ -100,10 +92,8 @@ def latent_kernel(
             # Unused slots may hold NaN, which a weight of zero would not cancel, so they are never read.
             stored = position < stop
             page = tl.load(pages + position // PAGE_SIZE, mask=stored)
-            page, slot = (
-                tl.minimum(tl.maximum(page, 0), last_page).to(tl.int64),
-                (position % PAGE_SIZE).to(tl.int64),
-            )
+            page = tl.minimum(tl.maximum(page, 0), last_page).to(tl.int64)
+            slot = (position % PAGE_SIZE).to(tl.int64)
             latent = _load_keys(
                 cache, strides, scales, scale_strides, page, slot, stored, q_latent.dtype, BLOCK, 0, LATENT
             )

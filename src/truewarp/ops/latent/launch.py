@@ -58,12 +58,13 @@ def latent_attention(
     device, scale = gpu.describe(q.device), scale / math.log(2)
     keys = min(max_seqlen_k or key_capacity, key_capacity)
 
-    if hopper_kernel := device.is_hopper and native.hopper_kernel(
+    hopper_kernel = device.is_hopper and native.hopper_kernel(
         "hopper_latent_attention", q.device, "attention"
-    ):
+    )
+    if hopper_kernel:
         tiles = max(ceil_div(rows, _HOPPER_ROWS), min(requests, tokens))
+        segments = min(ceil_div(keys, 512), ceil_div(keys, 1024) + 4)  # See hopper/segments.cuh.
         # A prefill has row tiles enough. Otherwise the kernel decides from the lengths which parts to use.
-        segments = min(ceil_div(keys, 512), ceil_div(keys, 1024) + 4)
         is_prefill = rows >= 4 * _HOPPER_ROWS * device.multiprocessors
         parts = 1 if is_prefill else _most_parts(rows, _HOPPER_RECORD, segments)
         blocks = min(tiles * parts, device.multiprocessors)

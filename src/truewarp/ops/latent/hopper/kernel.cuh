@@ -2,7 +2,7 @@
 //
 // The values of 64 rows fill half the register file, so four warpgroups share the work on a tile of keys:
 //
-//     loader --> scorer --> summer of channels 0 to 255, beside the next tile's scores
+//     loader --> scorer --> summer of channels 0 to 255, beside the next tile's scores or softmax
 //                       \-> summer of channels 256 to 511, beside the next tile's softmax
 #pragma once
 
