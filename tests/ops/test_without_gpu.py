@@ -77,9 +77,9 @@ def test_cuda_kernels_compile_and_export_their_operators():
     ("module", "families", "group"),
     [
         ("_cuda", {"attend", "linear"}, 4),
-        ("_cuda_attention", {"attend", "latent"}, 2),
+        pytest.param("_cuda_attention", {"attend", "latent"}, 2, marks=pytest.mark.toolchains),
         ("_cuda_experts", {"grouped_linear"}, 4),
-        ("_cuda_gguf", {"weight_only"}, 2),
+        pytest.param("_cuda_gguf", {"weight_only"}, 2, marks=pytest.mark.toolchains),
         ("_cuda_quantized", {"scaled_gemm", "sparse_gemm", "weight_only"}, 2),
         ("_cuda_recurrent", {"scan_kernel"}, 4),
     ],
