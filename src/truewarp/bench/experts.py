@@ -14,6 +14,7 @@ from truewarp import ops
 from truewarp.bench import timing
 from truewarp.bench.operators import confirmed
 from truewarp.bench.results import Ceilings, Row
+from truewarp.bench.workloads import counted
 from truewarp.ops.verification.suite import Draw, Outputs
 
 GROUP, PEER = "moe", "torch _grouped_mm"
@@ -41,9 +42,7 @@ class Layer:
 
     @property
     def shape(self) -> str:
-        return (
-            f"{self.format}{' with backward' * self.backward}, {self.tokens} token{'s' * (self.tokens > 1)}"
-        )
+        return f"{self.format}{' with backward' * self.backward}, {counted(self.tokens, 'token')}"
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from truewarp.bench import timing
 from truewarp.bench.operators import confirmed
 from truewarp.bench.results import Ceilings, Row
-from truewarp.bench.workloads import Workload, another, bytes_moved
+from truewarp.bench.workloads import Workload, another, bytes_moved, counted
 from truewarp.ops.verification.suite import Call, Outputs
 
 PEER = "torch"
@@ -40,7 +40,7 @@ def workloads() -> Iterator[Workload]:
             }[operator]
             dtype = torch.float32 if operator == "route" else torch.bfloat16
             for tokens in _TOKENS:
-                shape = f"{model}, {tokens} token{'s' * (tokens > 1)}"
+                shape = f"{model}, {counted(tokens, 'token')}"
                 yield Workload(operator, shape, {"rows": tokens, "top_k": 8, **sizes}, dtype)
 
 

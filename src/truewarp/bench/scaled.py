@@ -14,7 +14,7 @@ from truewarp import ops
 from truewarp.bench import timing
 from truewarp.bench.operators import _close, confirmed
 from truewarp.bench.results import Ceilings, Row
-from truewarp.bench.workloads import projections
+from truewarp.bench.workloads import counted, projections
 from truewarp.models.synthetic import QWEN3_8B
 from truewarp.ops.quantization.quantized import Quantized, map_parts
 from truewarp.ops.verification.suite import Draw
@@ -61,7 +61,7 @@ class Work:
     @property
     def shape(self) -> str:
         n, k = projections(QWEN3_8B)[self.part]
-        return f"{self.scaling.name}, Qwen3-8B {self.part} {n}x{k}, {self.rows} row{'s' * (self.rows > 1)}"
+        return f"{self.scaling.name}, Qwen3-8B {self.part} {n}x{k}, {counted(self.rows)}"
 
     @property
     def name(self) -> str:

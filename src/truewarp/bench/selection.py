@@ -13,7 +13,7 @@ from truewarp import ops
 from truewarp.bench import timing
 from truewarp.bench.operators import confirmed
 from truewarp.bench.results import Ceilings, Row
-from truewarp.bench.workloads import Workload
+from truewarp.bench.workloads import Workload, counted
 from truewarp.models.synthetic import QWEN3_8B
 from truewarp.ops.verification.suite import Draw
 
@@ -23,9 +23,7 @@ _MOST_COPIES = 128
 
 
 def _top_k(rows: int, width: int, dtype: torch.dtype) -> Workload:
-    shape = (
-        f"{_KEPT} of {width}, {rows} row{'s' * (rows > 1)}, {'fp32' if dtype == torch.float32 else 'bf16'}"
-    )
+    shape = f"{_KEPT} of {width}, {counted(rows)}, {'fp32' if dtype == torch.float32 else 'bf16'}"
     return Workload("top_k", shape, {"rows": rows, "width": width, "k": _KEPT, "ragged": False}, dtype)
 
 

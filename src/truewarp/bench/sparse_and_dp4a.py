@@ -12,7 +12,7 @@ from torch import Tensor
 from truewarp import ops
 from truewarp.bench import scaled, timing
 from truewarp.bench.results import Ceilings, Row
-from truewarp.bench.workloads import projections
+from truewarp.bench.workloads import counted, projections
 from truewarp.models.synthetic import QWEN3_8B
 from truewarp.ops import native
 from truewarp.ops.quantization.quantized import Quantized
@@ -32,7 +32,7 @@ class Work:
     @property
     def shape(self) -> str:
         n, k = projections(QWEN3_8B)[self.part]
-        return f"Qwen3-8B {self.part} {n}x{k}, {self.rows} row{'s' * (self.rows > 1)}"
+        return f"Qwen3-8B {self.part} {n}x{k}, {counted(self.rows)}"
 
 
 def works() -> list[Work]:

@@ -14,7 +14,7 @@ from truewarp import ops
 from truewarp.bench import timing
 from truewarp.bench.operators import _close, confirmed
 from truewarp.bench.results import Ceilings, Row
-from truewarp.bench.workloads import projections
+from truewarp.bench.workloads import counted, projections
 from truewarp.models.synthetic import QWEN3_8B
 from truewarp.ops.gguf_blocks.layouts import LAYOUTS as GGUF_FORMATS
 from truewarp.ops.gguf_blocks.synthetic import random_blocks
@@ -58,7 +58,7 @@ class Work:
     @property
     def shape(self) -> str:
         n, k = projections(QWEN3_8B)[self.part]
-        return f"{self.weights.name}, Qwen3-8B {self.part} {n}x{k}, {self.rows} row{'s' * (self.rows > 1)}"
+        return f"{self.weights.name}, Qwen3-8B {self.part} {n}x{k}, {counted(self.rows)}"
 
     @property
     def name(self) -> str:

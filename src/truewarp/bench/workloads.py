@@ -148,8 +148,8 @@ _SIZES = {
 }
 
 
-def _count(rows: int) -> str:
-    return "1 row" if rows == 1 else f"{rows} rows"
+def counted(count: int, unit: str = "row") -> str:
+    return f"1 {unit}" if count == 1 else f"{count} {unit}s"
 
 
 def projections(model: DecoderConfig) -> dict[str, tuple[int, int]]:
@@ -167,16 +167,18 @@ def _linear(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload
     weights = projections(model) | {"head": (model.vocab_size, model.hidden_size)}
     for part, (n, k) in weights.items():
         for rows in sizes.linear_rows:
-            yield Workload("linear", f"{name} {part} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
+            yield Workload(
+                "linear", f"{name} {part} {n}x{k}, {counted(rows)}", {"rows": rows, "n": n, "k": k}
+            )
     n, k = weights["gate_up"]
     for rows in sizes.gated_rows:
-        yield Workload("gated_linear", f"{name} {n}x{k}, {_count(rows)}", {"rows": rows, "n": n, "k": k})
+        yield Workload("gated_linear", f"{name} {n}x{k}, {counted(rows)}", {"rows": rows, "n": n, "k": k})
 
 
 def _loss(name: str, model: DecoderConfig, rows: int) -> Workload:
     vocabulary, k = model.vocab_size, model.hidden_size
     parameters = {"rows": rows, "vocabulary": vocabulary, "k": k}
-    return Workload("linear_logprobs", f"{name} {vocabulary}x{k}, {_count(rows)}", parameters)
+    return Workload("linear_logprobs", f"{name} {vocabulary}x{k}, {counted(rows)}", parameters)
 
 
 def _row_wise(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workload]:
@@ -193,7 +195,7 @@ def _row_wise(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Worklo
     }
     for operator, parameters in operators.items():
         for rows in sizes.rows:
-            yield Workload(operator, f"{name}, {_count(rows)}", {"rows": rows, **parameters})
+            yield Workload(operator, f"{name}, {counted(rows)}", {"rows": rows, **parameters})
 
 
 def _ragged_lengths(requests: int) -> list[int]:
@@ -229,12 +231,12 @@ def _attention(name: str, model: DecoderConfig, sizes: _Sizes) -> Iterator[Workl
 def _logits(vocabulary: int, sizes: _Sizes) -> Iterator[Workload]:
     for rows in sizes.logprob_rows:
         parameters = {"rows": rows, "vocabulary": vocabulary}
-        yield Workload("token_logprobs", f"vocabulary {vocabulary}, {_count(rows)}", parameters)
+        yield Workload("token_logprobs", f"vocabulary {vocabulary}, {counted(rows)}", parameters)
     filters = {"unfiltered": {}, "top-k top-p": {"top_k": 50, "top_p": 0.9}, "top-p alone": {"top_p": 0.9}}
     for (label, settings), (kind, scale), rows in itertools.product(
         filters.items(), sizes.logit_spreads.items(), sizes.sample_rows
     ):
-        shape = f"vocabulary {vocabulary} {label} {kind}".rstrip() + f", {_count(rows)}"
+        shape = f"vocabulary {vocabulary} {label} {kind}".rstrip() + f", {counted(rows)}"
         sizing = {"rows": rows, "vocabulary": vocabulary, "scale": scale}
         yield Workload("sample", shape, sizing | settings, torch.float32)  # type: ignore[operator]
 
