@@ -79,10 +79,9 @@ class Operator:
     takes the inputs and returns the outputs. An operator that is `in_place` updates only a part of its
     outputs, so its reference is called like a kernel.
 
-    `hopper` names a native function that only Hopper's library has. There it is offered each call
-    before the launcher, and returns whether it took it. `parts` takes the place of a native function
-    that does not exist, as for a fusion that only Hopper has, and is made of other operators.
-    `offer` is like `hopper`, for a function that every GPU has.
+    `offer` names a native function that is offered each call first, where the device's library has it, and
+    returns whether it took it. `parts` takes the place of a native function that does not exist, as for a
+    fusion that only Hopper has, and is made of other operators.
 
     `module` names the GPU's native module, for an operator that a dense decoder does not need. `cpu` is
     what runs on a CPU, if no native function does: a function that is called like a kernel, or the reference.
@@ -103,7 +102,6 @@ class Operator:
         outputs: str,
         reference: Callable[..., Any],
         triton: str | None = None,
-        hopper: str | None = None,
         offer: str | None = None,
         parts: Callable[..., None] | None = None,
         module: str | None = None,
@@ -120,7 +118,7 @@ class Operator:
         self.attempts: dict[torch.device, Callable[..., bool]] = {}
         self._attempt = attempt
         self._triton = triton
-        self._offered_to = hopper or offer
+        self._offered_to = offer
         self._parts = parts
         self._module = module
         self._cpu = self._run_reference if isinstance(cpu, str) else cpu

@@ -22,7 +22,7 @@ _LINEAR = Operator(
     outputs="Tensor out",
     reference=reference.linear,
     triton="truewarp.ops.gemm.launch:linear",
-    hopper="hopper_linear",
+    offer="hopper_linear",
     backward=Backward("truewarp.ops.gemm.backward:linear", devices=("cpu", "cuda")),
 )
 _GATED_LINEAR = Operator(
@@ -30,7 +30,7 @@ _GATED_LINEAR = Operator(
     inputs="Tensor x, Tensor weight, Tensor? bias, str kind",
     outputs="Tensor out",
     reference=reference.gated_linear,
-    hopper="hopper_gated_linear",
+    offer="hopper_gated_linear",
     parts=_gated_in_parts,
     backward=Backward("truewarp.ops.gemm.backward:gated_linear", devices=("cpu", "cuda")),
 )

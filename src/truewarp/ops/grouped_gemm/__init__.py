@@ -18,7 +18,7 @@ _GROUPED_LINEAR = Operator(
     module="experts",
     cpu=cpu.grouped_linear,
     triton="truewarp.ops.grouped_gemm.launch:grouped_linear",
-    hopper="hopper_grouped_linear",
+    offer="hopper_grouped_linear",
     backward=Backward("truewarp.ops.grouped_gemm.backward:grouped_linear", devices=("cpu", "cuda")),
 )
 

@@ -36,7 +36,7 @@ _LINEAR = Operator(
     outputs="Tensor out",
     reference=reference.linear,
     triton="truewarp.ops.scaled_gemm.launch:linear",
-    hopper="hopper_scaled_linear",
+    offer="hopper_scaled_linear",
     module="quantized",
     differentiable=False,
 )
@@ -45,7 +45,7 @@ _GATED_LINEAR = Operator(
     inputs=f"{_OPERANDS}, str kind",
     outputs="Tensor out",
     reference=reference.gated_linear,
-    hopper="hopper_scaled_gated_linear",
+    offer="hopper_scaled_gated_linear",
     parts=_gated_in_parts,
     module="quantized",
     differentiable=False,
